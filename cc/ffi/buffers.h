@@ -1,0 +1,46 @@
+// Checks on a custom call's buffers. Each throws InvalidArgument with the buffer's name.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <sstream>
+#include <string_view>
+
+#include "error.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace bn::ffi {
+
+using xla::ffi::AnyBuffer;
+using xla::ffi::DataType;
+
+template <typename... Parts>
+[[noreturn]] void Reject(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw InvalidArgument(message.str());
+}
+
+// Returns the data of a buffer that has exactly this type and shape.
+void* CheckedData(std::string_view name, AnyBuffer buffer, DataType type,
+                  AnyBuffer::Dimensions shape);
+
+inline void* CheckedData(std::string_view name, AnyBuffer buffer, DataType type,
+                         std::initializer_list<int64_t> shape) {
+  return CheckedData(name, buffer, type, AnyBuffer::Dimensions(shape.begin(), shape.size()));
+}
+
+// Returns the data of a buffer that has the type and shape of `model`.
+inline void* CheckedDataLike(std::string_view name, AnyBuffer buffer, AnyBuffer model) {
+  return CheckedData(name, buffer, model.element_type(), model.dimensions());
+}
+
+// Returns the data of a buffer, of any type and shape, that holds at least `bytes`.
+void* CheckedScratch(std::string_view name, AnyBuffer buffer, size_t bytes);
+
+void CheckRank(std::string_view name, AnyBuffer buffer, size_t rank);
+
+void CheckAlignment(std::string_view name, const void* data, size_t bytes);
+
+}  // namespace bn::ffi
