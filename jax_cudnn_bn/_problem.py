@@ -35,6 +35,7 @@ class Problem:
       gate_axis: the axis along which the activation's gate is packed into bits, when the
         backward pass reads one.
       mode: cuDNN's algorithm.
+      partitioned: whether XLA may still shard the arrays, which only the `xla` backend allows.
     """
 
     shape: tuple[int, ...]
@@ -47,6 +48,7 @@ class Problem:
     mask_shape: tuple[int, ...] | None = None
     gate_axis: int | None = None
     mode: Mode = "auto"
+    partitioned: bool = False
 
     @property
     def reduced_axes(self) -> tuple[int, ...]:

@@ -3,7 +3,8 @@
 Activation-sized arrays have `problem.shape`; for the native backends they also share
 `problem.dtype`, and none is empty. Per-channel arrays have `problem.stats_shape` and
 `problem.stats_dtype`. Below, dz is the cotangent of the activation's input, and x_hat is
-`(x - mean) / sqrt(var + epsilon)`.
+`(x - mean) / sqrt(var + epsilon)`. A NaN or infinity in a masked-out position is read as 0, and
+its dx is 0.
 """
 
 from typing import Literal, NamedTuple, Protocol
@@ -108,5 +109,8 @@ class Backend(Protocol):
     ) -> jax.Array:
         """dx from sums and statistics that may span more than this device.
 
+        Here `sums.dscale` and `sums.dbias` come already multiplied by the scale, because the
+        replicas that they span need not share one:
+        `dx = (scale * dz - mask * (dbias + x_hat * dscale) / max(size, 1)) / sqrt(var + epsilon)`.
         With a residual, dz is `sums.dresidual` and `dys` goes unread.
         """
