@@ -1,0 +1,102 @@
+"""How a problem is put to cuDNN: its shape, algorithm, fusion and scratch. Needs no GPU."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import numpy as np
+
+from jax_cudnn_bn._problem import Dims, Problem
+
+Algorithm = Literal["persistent", "spatial", "per_activation"]
+Fusion = Literal["none", "relu", "add_relu"]
+
+# Per-activation mode walks the whole batch in one thread for each channel.
+_PER_ACTIVATION_ROWS = 4096
+_RESERVE_ALIGNMENT = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Groups are folded into the channels, so that one call serves them all.
+
+    Attributes:
+      transposed: whether channels-last data is handed over channels first.
+    """
+
+    dims: Dims
+    algorithm: Algorithm = "spatial"
+    fusion: Fusion = "none"
+    transposed: bool = False
+
+    @property
+    def channels(self) -> int:
+        return self.dims.groups * self.dims.channels
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """x's shape as the custom calls take it."""
+        if self.transposed:
+            return 1, self.channels, self.dims.outer
+        return self.dims.outer, self.channels, self.dims.inner
+
+    def fold(self, array: jax.Array) -> jax.Array:
+        """Rearranges an activation-sized array to `shape`."""
+        return array.reshape(self.dims).transpose(self._order).reshape(self.shape)
+
+    def unfold(self, array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        ordered = array.reshape([self.dims[axis] for axis in self._order])
+        return ordered.transpose(np.argsort(self._order).tolist()).reshape(shape)
+
+    @property
+    def workspace_bytes(self) -> int:
+        """A bound for both passes, because cuDNN tells the true size only on a GPU."""
+        is_channels_last = self.algorithm == "persistent" and self.dims.inner == 1
+        return self._padded_elements // 4 + 2**16 if is_channels_last else 0
+
+    def saved_bytes(self, stats_dtype: np.dtype) -> int:
+        """Room for each channel's inverse deviation, then a bound on cuDNN's ReLU bitmask."""
+        deviations = _round_up(self.channels * stats_dtype.itemsize, _RESERVE_ALIGNMENT)
+        return deviations + (0 if self.fusion == "none" else self._padded_elements // 4)
+
+    @property
+    def _order(self) -> tuple[int, ...]:
+        return (3, 0, 2, 1) if self.transposed else (1, 0, 2, 3)
+
+    @property
+    def _padded_elements(self) -> int:
+        """The persistent kernels size their scratch by whole tiles."""
+        return _round_up(self.dims.outer, 512) * _round_up(self.channels, 64)
+
+
+def training_plan(problem: Problem) -> Plan:
+    dims = problem.dims
+    if dims.inner != 1:
+        return Plan(dims, "persistent" if problem.mode == "persistent" else "spatial")
+    if _has_persistent_kernel(problem):
+        return Plan(dims, "persistent", _fusion(problem))
+    is_short = isinstance(dims.outer, int) and dims.outer <= _PER_ACTIVATION_ROWS
+    if dims.outer == 1 or (is_short and len(problem.reduced_axes) == 1):
+        return Plan(dims, "per_activation")
+    # cuDNN's spatial kernels are tens of times slower on channels-last data.
+    return Plan(dims, "spatial", transposed=True)
+
+
+def _has_persistent_kernel(problem: Problem) -> bool:
+    dims = problem.dims
+    # With one row or one channel the two layouts coincide, and cuDNN could take its inexact
+    # channels-first kernels.
+    is_ambiguous = dims.outer == 1 or dims.groups * dims.channels == 1
+    return problem.mode != "spatial" and problem.dtype != np.float64 and not is_ambiguous
+
+
+def _fusion(problem: Problem) -> Fusion:
+    if problem.activation != "relu":
+        return "none"
+    if not problem.residual:
+        return "relu"
+    return "add_relu" if problem.dims.groups * problem.dims.channels % 4 == 0 else "none"
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
