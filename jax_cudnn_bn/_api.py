@@ -1,0 +1,200 @@
+"""The public functions."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_cudnn_bn import _arguments, _autodiff, _batching, _primitives  # noqa: F401 (the rules)
+from jax_cudnn_bn._arguments import Axis, AxisIndexGroups, AxisName
+from jax_cudnn_bn._options import STATS, only
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Moments:
+    """A batch's statistics, all of one shape and type.
+
+    Attributes:
+      mean: 0 where `count` is 0.
+      var: the biased variance.
+      count: how many values each channel had, over all replicas.
+    """
+
+    mean: jax.Array
+    var: jax.Array
+    count: jax.Array
+
+
+jax.export.register_pytree_node_serialization(
+    Moments,
+    serialized_name="jax_cudnn_bn.Moments",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: (),
+)
+
+
+def train(given: dict[str, Any], **options: Any) -> tuple[jax.Array, Moments]:
+    """`batch_norm_training` for the layers, which may add internal fields of `Options`."""
+    results = _primitives.training(*_arguments.prepare(given, **options))
+    return results["y"], Moments(**only(results, *STATS))
+
+
+def infer(given: dict[str, Any], *, training: bool = False, **options: Any) -> jax.Array:
+    """`batch_norm_inference` for the layers. `training` marks statistics that come from x."""
+    return _primitives.inference(*_arguments.prepare(given, training=training, **options))["y"]
+
+
+def measure(given: dict[str, Any], **options: Any) -> Moments:
+    """`moments` for the layers."""
+    return Moments(**_primitives.moments(*_arguments.prepare(given, **options)))
+
+
+def batch_norm_training(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    axis: Axis = None,
+    layout: str | None = None,
+    epsilon: float = 1e-5,
+    residual: ArrayLike | None = None,
+    activation: str | None = None,
+    mask: ArrayLike | None = None,
+    axis_name: AxisName = None,
+    axis_index_groups: AxisIndexGroups = None,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+    mode: str | None = None,
+) -> tuple[jax.Array, Moments]:
+    """Normalises x by its own statistics.
+
+    `y = activation(scale * (x - mean) / sqrt(var + epsilon) + bias + residual)`
+
+    Args:
+      x: float16, bfloat16, float32 or float64.
+      scale: one value per channel; None means 1.
+      bias: one value per channel; None means 0.
+      axis: the channel axis, or a tuple of them. All other axes are reduced.
+      layout: instead of `axis`: "NHWC" for the last axis, "NCHW" for axis 1.
+      epsilon: added to the variance; at least 0.
+      residual: of x's shape, added before the activation.
+      activation: None, "relu", "relu6" or "silu".
+      mask: broadcasts to x. False positions stay out of the statistics but are still normalised.
+      axis_name: the vmap, shard_map or pmap axes that the statistics also span.
+      axis_index_groups: splits a mesh axis into groups that each have their own statistics.
+      dtype: y's type; x's by default.
+      implementation: "auto", "cuda", "cudnn" or "xla"; the setting by default.
+      mode: cuDNN's algorithm: "auto", "persistent" or "spatial"; the setting by default.
+
+    Returns:
+      y, and the batch's statistics in float32 (float64 for float64 input).
+
+    Raises:
+      UnsupportedError: while lowering, if a named implementation cannot run this input.
+    """
+    return train(
+        {"x": x, "scale": scale, "bias": bias, "residual": residual, "mask": mask},
+        axis=axis,
+        layout=layout,
+        epsilon=epsilon,
+        activation=activation,
+        axis_name=axis_name,
+        axis_index_groups=axis_index_groups,
+        dtype=dtype,
+        implementation=implementation,
+        mode=mode,
+    )
+
+
+def batch_norm_inference(
+    x: ArrayLike,
+    scale: ArrayLike | None,
+    bias: ArrayLike | None,
+    mean: ArrayLike,
+    var: ArrayLike,
+    *,
+    axis: Axis = None,
+    layout: str | None = None,
+    epsilon: float = 1e-5,
+    residual: ArrayLike | None = None,
+    activation: str | None = None,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Normalises x by the given `mean` and `var`, which have gradients like any other operand.
+
+    The other arguments are those of `batch_norm_training`.
+    """
+    return infer(
+        {"x": x, "scale": scale, "bias": bias, "mean": mean, "var": var, "residual": residual},
+        axis=axis,
+        layout=layout,
+        epsilon=epsilon,
+        activation=activation,
+        dtype=dtype,
+        implementation=implementation,
+    )
+
+
+def moments(
+    x: ArrayLike,
+    *,
+    axis: Axis = None,
+    layout: str | None = None,
+    mask: ArrayLike | None = None,
+    axis_name: AxisName = None,
+    axis_index_groups: AxisIndexGroups = None,
+    implementation: str | None = None,
+) -> Moments:
+    """The statistics that `batch_norm_training` would return for the same arguments."""
+    return measure(
+        {"x": x, "mask": mask},
+        axis=axis,
+        layout=layout,
+        axis_name=axis_name,
+        axis_index_groups=axis_index_groups,
+        implementation=implementation,
+    )
+
+
+def update_running_stats(
+    mean: ArrayLike,
+    var: ArrayLike,
+    batch: Moments,
+    *,
+    momentum: ArrayLike = 0.99,
+    unbiased: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """Blends a batch's statistics into running ones, which keep their types.
+
+    Args:
+      mean: the running mean.
+      var: the running variance.
+      batch: a channel whose count is 0 keeps its old values.
+      momentum: the weight of the old value, as in Flax. PyTorch's is one minus this.
+      unbiased: whether to scale the batch's variance by `count / (count - 1)`, as PyTorch does.
+    """
+    if not isinstance(batch, Moments):
+        raise TypeError(
+            f"batch must be the Moments that batch_norm_training or moments returned; "
+            f"got {type(batch).__name__}."
+        )
+    if isinstance(momentum, int | float) and not 0 <= momentum <= 1:
+        raise ValueError(f"momentum must be from 0 to 1; got {momentum!r}.")
+
+    def blend(name: str, value: ArrayLike, new: jax.Array) -> jax.Array:
+        old = _arguments.floating(name, value)
+        if old.shape != new.shape:
+            raise ValueError(f"{name} must have the batch's shape {new.shape}; got {old.shape}.")
+        wide = max(new.dtype, old.dtype, key=lambda dtype: dtype.itemsize)
+        keep, take = (jnp.asarray(weight, wide) for weight in (momentum, 1 - momentum))
+        blended = keep * old.astype(wide) + take * new.astype(wide)
+        return jnp.where(batch.count > 0, blended.astype(old.dtype), old)
+
+    batch_var = batch.var
+    if unbiased:
+        batch_var = batch_var * (batch.count / jnp.maximum(batch.count - 1, 1))
+    return blend("mean", mean, batch.mean), blend("var", var, batch_var)

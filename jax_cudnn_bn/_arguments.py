@@ -1,0 +1,242 @@
+"""Checks a public function's arguments, and turns them into a primitive's operands and options."""
+
+import math
+import numbers
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding
+
+from jax_cudnn_bn import _compat, config
+from jax_cudnn_bn._options import Arrays, Options
+from jax_cudnn_bn._problem import Activation, Problem
+from jax_cudnn_bn._sharding import Shards
+
+Axis = int | Sequence[int] | None
+AxisName = Hashable | Sequence[Hashable] | None
+AxisIndexGroups = Sequence[Sequence[int]] | None
+
+_DTYPES = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+
+
+def prepare(
+    given: dict[str, Any],
+    *,
+    axis: Axis = None,
+    layout: str | None = None,
+    epsilon: float = 1e-5,
+    activation: str | None = None,
+    axis_name: AxisName = None,
+    axis_index_groups: AxisIndexGroups = None,
+    dtype: Any = None,
+    implementation: str | None = None,
+    mode: str | None = None,
+    **internal: Any,
+) -> tuple[Arrays, Options]:
+    """`given` holds the array arguments by name, and `internal` further fields of `Options`."""
+    x = as_array("x", given["x"])
+    _check_dtype("x", x.dtype, "Cast it, for example with x.astype(jnp.float32).")
+    settings = config.current(implementation=implementation, mode=mode, layout=layout)
+    if axis is not None and layout is not None:
+        raise ValueError(f"Got both axis={axis!r} and layout={layout!r}; pass only one of them.")
+    names = _axis_names(axis_name)
+    options = Options(
+        channel_axes=_channel_axes(axis, settings.layout, x.shape, mapped=bool(names)),
+        dtype=x.dtype if dtype is None else _output_dtype(dtype),
+        settings=settings,
+        epsilon=_epsilon(epsilon),
+        activation=_activation(activation),
+        axis_names=names,
+        axis_index_groups=_index_groups(axis_index_groups, names),
+        **internal,
+    )
+    problem = options.problem({"x": x})
+    arrays = {"x": x}
+    for name in ("scale", "bias", "mean", "var"):
+        if name in given:
+            arrays[name] = _per_channel(name, given[name], problem)
+    if given.get("mask") is not None:
+        arrays["mask"] = _mask(given["mask"], problem)
+    if given.get("residual") is not None:
+        arrays["residual"] = _residual(given["residual"], problem)
+        options = options.replace(residual_dtype=arrays["residual"].dtype)
+    return _placed_like_x(arrays, options), options
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array; got {type(value).__name__}.") from error
+
+
+def _check_dtype(name: str, dtype: np.dtype, remedy: str) -> None:
+    if dtype not in _DTYPES:
+        raise TypeError(
+            f"{name} must be float16, bfloat16, float32 or float64; got {dtype}. {remedy}"
+        )
+
+
+def _output_dtype(dtype: Any) -> np.dtype:
+    try:
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    except TypeError as error:
+        raise TypeError(f"dtype must be a floating-point type or None; got {dtype!r}.") from error
+    _check_dtype("dtype", dtype, "Leave it out to keep x's type.")
+    return dtype
+
+
+def floating(name: str, value: Any) -> jax.Array:
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(
+            f"{name} must have a floating-point type; got {array.dtype}. "
+            f"Cast it, for example with {name}.astype(jnp.float32)."
+        )
+    return array
+
+
+def _channel_axes(axis: Any, layout: str, shape: tuple[int, ...], mapped: bool) -> tuple[int, ...]:
+    rank = len(shape)
+    if axis is None:
+        # Under a named axis, a bare vector of channels is one example of a batch.
+        if rank < (1 if mapped and layout == "NHWC" else 2):
+            raise ValueError(
+                f"x needs a batch axis and a channel axis; got shape {shape}. "
+                "For a single channel, pass x[:, None]."
+            )
+        return (rank - 1 if layout == "NHWC" else 1,)
+    try:
+        axes = [operator.index(one) for one in (axis if isinstance(axis, Sequence) else [axis])]
+    except TypeError as error:
+        raise TypeError(f"axis must be an integer or a tuple of them; got {axis!r}.") from error
+    if rank == 0 or any(not -rank <= one < rank for one in axes):
+        raise ValueError(
+            f"axis={axis!r} is out of range for x of shape {shape}; "
+            f"use values from {-rank} to {rank - 1}."
+        )
+    distinct = {one % rank for one in axes}
+    if len(distinct) != len(axes):
+        raise ValueError(f"axis={axis!r} names an axis of x twice; name each only once.")
+    return tuple(sorted(distinct))
+
+
+def _epsilon(epsilon: Any) -> float:
+    try:
+        value = float(epsilon)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"epsilon must be a number known while tracing; got {epsilon!r}. "
+            "Under jit, make it a static argument."
+        ) from error
+    if not 0 <= value < math.inf:
+        raise ValueError(f"epsilon must be finite and at least 0; got {epsilon!r}.")
+    return value
+
+
+def _activation(activation: Any) -> Activation | None:
+    if activation is not None and activation not in get_args(Activation):
+        raise ValueError(
+            f"activation must be None, 'relu', 'relu6' or 'silu'; got {activation!r}. "
+            "Apply any other function to the result."
+        )
+    return activation
+
+
+def _axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
+    if axis_name is None:
+        return ()
+    names = tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if len(set(names)) != len(names):
+        raise ValueError(f"axis_name={axis_name!r} repeats a name; give each only once.")
+    for name in names:
+        try:
+            lax.axis_size(name)
+        except NameError as error:
+            raise NameError(
+                f"axis_name has an unbound axis name: {name!r}. Call this inside a vmap, "
+                "shard_map or pmap that names the axis, or leave axis_name out."
+            ) from error
+    return names
+
+
+def _index_groups(
+    groups: AxisIndexGroups, names: tuple[Hashable, ...]
+) -> tuple[tuple[int, ...], ...] | None:
+    if groups is None:
+        return None
+    if not names:
+        raise ValueError(f"axis_index_groups={groups!r} needs an axis_name to split.")
+    size = math.prod(lax.axis_size(name) for name in names)
+    nested = all(isinstance(group, Sequence | np.ndarray) for group in groups)
+    members = [index for group in groups for index in group] if nested else []
+    integral = all(isinstance(index, numbers.Integral) for index in members)
+    if not integral or sorted(members) != list(range(size)):
+        raise ValueError(
+            f"axis_index_groups must be lists that hold each index below {size} once; "
+            f"got {groups!r}."
+        )
+    return tuple(tuple(map(int, group)) for group in groups)
+
+
+def _per_channel(name: str, value: Any, problem: Problem) -> jax.Array:
+    if value is None and name in ("scale", "bias"):
+        return jnp.full(problem.stats_shape, name == "scale", problem.stats_dtype)
+    array = floating(name, value)
+    if array.shape != problem.stats_shape:
+        raise ValueError(
+            f"{name} must have shape {problem.stats_shape}, one value for each channel on axes "
+            f"{problem.channel_axes} of x {problem.shape}; got {array.shape}. If the channels "
+            "lie elsewhere, pass axis or layout."
+        )
+    return array.astype(problem.stats_dtype)
+
+
+def _mask(value: Any, problem: Problem) -> jax.Array:
+    mask = as_array("mask", value)
+    missing = len(problem.shape) - mask.ndim
+    pairs = zip(reversed(mask.shape), reversed(problem.shape), strict=False)
+    if missing < 0 or any(size not in (1, full) for size, full in pairs):
+        raise ValueError(
+            f"mask must broadcast to x's shape {problem.shape}; got {mask.shape}. "
+            "Give it axes of size 1 where it does not vary, such as mask[..., None]."
+        )
+    return lax.expand_dims(mask.astype(bool), range(missing))
+
+
+def _residual(value: Any, problem: Problem) -> jax.Array:
+    residual = floating("residual", value)
+    if residual.shape != problem.shape:
+        raise ValueError(
+            f"residual must have x's shape {problem.shape}; got {residual.shape}. "
+            "Use jnp.broadcast_to if it is meant to repeat."
+        )
+    # Its gradient feeds dx, so a type with less precision or range than x's would spoil that.
+    return residual if residual.dtype == problem.dtype else residual.astype(problem.stats_dtype)
+
+
+def _placed_like_x(arrays: Arrays, options: Options) -> Arrays:
+    """Gives all operands the same varying axes, and x's Explicit sharding.
+
+    The transposes of these casts carry each gradient back to its primal's type.
+    """
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    varying = {name: _compat.varying_axes(jax.typeof(array)) for name, array in arrays.items()}
+    wanted = set(options.axis_names).union(*varying.values())
+    sharding = jax.typeof(arrays["x"]).sharding
+    shards = Shards.of(options.problem(arrays), sharding.mesh, sharding.spec)
+
+    def place(name: str, array: jax.Array) -> jax.Array:
+        if sharding.mesh.explicit_axes:
+            target = NamedSharding(sharding.mesh, shards.spec(name))
+            if jax.typeof(array).sharding != target:
+                array = jax.sharding.reshard(array, target)
+        axes = tuple(axis for axis in manual if axis in wanted - varying[name])
+        return lax.pcast(array, axes, to="varying")
+
+    return {name: place(name, array) for name, array in arrays.items()}

@@ -1,0 +1,2 @@
+def tuned(pass_, problem, options, site, device):
+    return options

@@ -1,0 +1,168 @@
+"""vmap rules. The mapped axis becomes a group axis of the same kernels, or joins their reduction."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import batching
+
+from jax_cudnn_bn import _collectives, _primitives
+from jax_cudnn_bn._collectives import Replicas
+from jax_cudnn_bn._options import (
+    PER_CHANNEL,
+    STATS,
+    SUMS,
+    Arrays,
+    Options,
+    only,
+    result_names,
+    without,
+)
+from jax_cudnn_bn._primitives import Operation
+
+
+@dataclasses.dataclass(frozen=True)
+class _Batch:
+    """Named arrays under one vmap, and the position of the mapped axis in those that have it."""
+
+    axis_data: Any
+    arrays: Arrays
+    dims: dict[str, int]
+
+    def __or__(self, other: "_Batch") -> "_Batch":
+        dims = without(self.dims, *other.arrays) | other.dims
+        return _Batch(self.axis_data, self.arrays | other.arrays, dims)
+
+    def only(self, *names: str) -> "_Batch":
+        return _Batch(self.axis_data, only(self.arrays, *names), only(self.dims, *names))
+
+    def without(self, *names: str) -> "_Batch":
+        return self.only(*without(self.arrays, *names))
+
+    def unmapped(self, arrays: Arrays) -> "_Batch":
+        return _Batch(self.axis_data, arrays, {})
+
+    def maps(self, *names: str) -> bool:
+        return any(name in self.dims for name in names)
+
+    def at(self, name: str, position: int) -> jax.Array:
+        """The array with the mapped axis at `position`, broadcast if it had none."""
+        array = self.arrays[name]
+        if name in self.dims:
+            return jnp.moveaxis(array, self.dims[name], position)
+        if name == "mask":
+            return jnp.expand_dims(array, position)
+        axis = self.axis_data
+        return batching.broadcast(array, axis.size, position, axis.explicit_mesh_axis)
+
+    def common(self, *names: str) -> "_Batch":
+        """Arrays known to be the same all along the mapped axis, without that axis."""
+        # A slice would fail on an axis that is empty or Explicit-sharded.
+        once = {
+            name: jnp.max(self.arrays[name], dim, initial=-math.inf)
+            for name, dim in only(self.dims, *names).items()
+        }
+        return self.unmapped(only(self.arrays, *names) | once)
+
+
+def _with_axis_at(position: int, options: Options) -> Options:
+    gate_axis = options.gate_axis
+    return options.replace(
+        channel_axes=tuple(axis + 1 for axis in options.channel_axes),
+        gate_axis=None if gate_axis is None else gate_axis + (gate_axis >= position),
+    )
+
+
+def _grouped(operation: Operation, batch: _Batch, options: Options) -> _Batch:
+    """Every example is a problem of its own."""
+    options = _with_axis_at(0, options).replace(group_rank=options.group_rank + 1)
+    results = operation({name: batch.at(name, 0) for name in batch.arrays}, options)
+    return _Batch(batch.axis_data, results, dict.fromkeys(results, 0))
+
+
+def _joined(operation: Operation, batch: _Batch, options: Options) -> _Batch:
+    """The examples form one problem. No per-channel operand may be mapped."""
+    position = options.group_rank
+    moved = {name: batch.at(name, position) for name in without(batch.arrays, *PER_CHANNEL)}
+    results = operation(batch.arrays | moved, _with_axis_at(position, options))
+    return _Batch(batch.axis_data, results, dict.fromkeys(without(results, *PER_CHANNEL), position))
+
+
+def _independent(operation: Operation, batch: _Batch, options: Options) -> _Batch:
+    if not batch.dims:
+        return batch.unmapped(operation(batch.arrays, options))
+    if operation.pass_ in ("normalise", "input_gradient") and not batch.maps(*PER_CHANNEL):
+        return _joined(operation, batch, options)
+    results = _grouped(operation, batch, options)
+    return results if batch.maps("x", "mask") else results | results.common(*STATS)
+
+
+def _synchronised_forward(operation: Operation, batch: _Batch, options: Options) -> _Batch:
+    if not batch.maps("scale", "bias"):
+        return _joined(operation, batch, options)
+    bare = options.for_moments(batch.arrays["x"].dtype)
+    stats = _joined(_primitives.moments, batch.only("x", "mask"), bare)
+    normalise = (
+        _primitives.inference if operation is _primitives.training else _primitives.normalise
+    )
+    operands = batch | stats.only("mean", "var")
+    return stats | _independent(normalise, operands, options.replace(axis_names=()))
+
+
+def _synchronised_backward(batch: _Batch, options: Options) -> _Batch:
+    """The pass runs inside the map, so each example needs its own parameter gradients."""
+    batch |= batch.common(*STATS)
+    local = options.replace(axis_names=())
+    operands = batch.without("count", "y")
+    if options.settings.implementation == "cudnn" and not batch.maps("scale", "bias"):
+        formula = local.with_settings(implementation="xla")
+        sums = _grouped(_primitives.gradient_sums, operands, formula).only(*SUMS)
+        return _joined(_primitives.backward, batch, options) | sums
+
+    sums = _grouped(_primitives.gradient_sums, operands, local)
+    scaled = jnp.stack([(sums.arrays[name] * batch.at("scale", 0)).sum(0) for name in SUMS])
+    totals = _collectives.replica_sum(scaled, Replicas(options.axis_names))
+    operands = batch.without("gate", "y") | sums
+    operands |= batch.unmapped(dict(zip(SUMS, jnp.unstack(totals), strict=True)))
+    return sums | _independent(_primitives.input_gradient, operands, local)
+
+
+def _rule(
+    operation: Operation,
+    axis_data: Any,
+    values: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    *,
+    operands: tuple[str, ...],
+    options: Options,
+) -> tuple[list[jax.Array], list[int | None]]:
+    mapped = only(dict(zip(operands, dims, strict=True)), *operands)
+    batch = _Batch(axis_data, dict(zip(operands, values, strict=True)), mapped)
+    names = result_names(operation.pass_, options)
+    named = axis_data.name in options.axis_names
+
+    unused = {}
+    if options.reserve_bytes and (named or batch.dims):
+        # The reserve was sized for the unmapped problem, and cannot be split by example.
+        unused = {"reserve": jnp.zeros_like(batch.arrays["x"], jnp.uint8, options.reserve_bytes)}
+        batch, options = batch.without("reserve"), options.replace(reserve_bytes=0)
+
+    if named:
+        others = Replicas(options.axis_names, options.axis_index_groups).without(axis_data.name)
+        options = options.replace(axis_names=others.names)
+        if operation is _primitives.backward:
+            results = _synchronised_backward(batch, options)
+        else:
+            results = _synchronised_forward(operation, batch, options)
+    else:
+        results = _independent(operation, batch, options)
+    results |= batch.unmapped(unused)
+    return [results.arrays[name] for name in names], [results.dims.get(name) for name in names]
+
+
+for _operation in _primitives.ALL:
+    batching.fancy_primitive_batchers[_operation] = functools.partial(_rule, _operation)

@@ -1,0 +1,139 @@
+"""Runs a pass on one device's share of the data: fused if it can, else split around collectives."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from jax_cudnn_bn import _collectives, _layout, _select
+from jax_cudnn_bn._backends.interface import Backend, Pass, Stats
+from jax_cudnn_bn._collectives import Replicas
+from jax_cudnn_bn._options import (
+    OUTPUTS,
+    STATS,
+    SUMS,
+    Arrays,
+    Options,
+    cotangents_of,
+    inputs_of,
+    only,
+    result_names,
+    result_type,
+    saved_of,
+    stats_of,
+    sums_of,
+    without,
+)
+from jax_cudnn_bn._problem import Problem
+
+SPLIT: dict[Pass, tuple[Pass, Pass]] = {
+    "forward": ("moments", "normalise"),
+    "backward": ("gradient_sums", "input_gradient"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Where a pass runs.
+
+    Attributes:
+      shards: the mesh axes that split x's reduced axes. Every result spans them.
+      replicas: the axes that the caller named. Parameter gradients stay local to these.
+      partitioned: see `Problem`.
+    """
+
+    platform: str
+    shards: Replicas = dataclasses.field(default_factory=Replicas)
+    replicas: Replicas = dataclasses.field(default_factory=Replicas)
+    partitioned: bool = False
+
+
+def plan(pass_: Pass, problem: Problem, options: Options, site: Site) -> dict[Pass, _select.Choice]:
+    """The passes that run for `pass_`, in order, each with its backend."""
+    if pass_ not in SPLIT or not (site.shards.names or site.replicas.names):
+        choice = _select.choose(pass_, problem, options, site.platform)
+        if pass_ not in SPLIT or choice.backend != "xla":
+            return {pass_: choice}
+    return {
+        part: _select.choose(part, *_narrowed(part, problem, options), site.platform)
+        for part in SPLIT[pass_]
+    }
+
+
+def run(pass_: Pass, arrays: Arrays, options: Options, site: Site) -> Arrays:
+    problem = options.problem(arrays, partitioned=site.partitioned)
+    if pass_ == "backward" and "reserve" in arrays:
+        forward = plan("forward", problem, options, site).get("forward")
+        if forward is None or forward.backend != "cudnn":
+            arrays = without(arrays, "reserve")
+    results: Arrays = {}
+    for part, choice in plan(pass_, problem, options, site).items():
+        operands = arrays | results
+        if (pass_, part) == ("backward", "input_gradient"):
+            operands |= _scaled_totals(operands, site.replicas)
+        results |= _run_on(choice.backend, part, operands, *_narrowed(part, problem, options))
+        if part == "moments":
+            stats = _collectives.merge(stats_of(results), site.shards)
+            results |= _named(_collectives.merge(stats, site.replicas))
+        elif part == "gradient_sums" and site.shards.names:
+            totals = site.shards.psum(jnp.stack([results[name] for name in SUMS]))
+            results |= dict(zip(SUMS, jnp.unstack(totals), strict=True))
+
+    if pass_ == "forward" and options.reserve_bytes and "reserve" not in results:
+        results["reserve"] = jnp.zeros(options.reserve_bytes, jnp.uint8)
+    return {name: results[name] for name in result_names(pass_, options)}
+
+
+def _scaled_totals(arrays: Arrays, replicas: Replicas) -> Arrays:
+    scaled = jnp.stack([arrays[name] * arrays["scale"] for name in SUMS])
+    return dict(zip(SUMS, jnp.unstack(_collectives.replica_sum(scaled, replicas)), strict=True))
+
+
+def _narrowed(pass_: Pass, problem: Problem, options: Options) -> tuple[Problem, Options]:
+    """What follows the moments must not make a backend refuse them, or force a cast on x."""
+    if pass_ != "moments":
+        return problem, options
+    bare = dataclasses.replace(problem, activation=None, residual=False, gate_axis=None)
+    return bare, options.for_moments(problem.dtype)
+
+
+def _run_on(name: str, pass_: Pass, arrays: Arrays, problem: Problem, options: Options) -> Arrays:
+    backend = _select.backend(name)
+    if pass_ == "moments":
+        arrays = only(arrays, "x", "mask")
+    if name == "xla":
+        results = _call(backend, pass_, problem, arrays)
+    else:
+        handover = _layout.Handover.of(problem, options)
+        results = _call(backend, pass_, handover.problem, handover.to_kernel(arrays))
+        results = handover.from_kernel(results)
+    return {
+        result: array.astype(result_type(result, problem, options).dtype)
+        for result, array in results.items()
+    }
+
+
+def _named(stats: Stats) -> Arrays:
+    return dict(zip(STATS, stats, strict=True))
+
+
+def _call(backend: Backend, pass_: Pass, problem: Problem, arrays: Arrays) -> Arrays:
+    if pass_ == "moments":
+        return _named(backend.moments(problem, arrays["x"], arrays.get("mask")))
+    inputs, saved, dys = inputs_of(arrays), saved_of(arrays), cotangents_of(arrays)
+    match pass_:
+        case "forward":
+            y, stats, saved = backend.forward(problem, inputs)
+            results = dict.fromkeys(OUTPUTS, y) | _named(stats)
+            return results | only(saved._asdict(), "gate", "reserve")
+        case "normalise":
+            y, saved = backend.normalise(problem, inputs, arrays["mean"], arrays["var"])
+            return dict.fromkeys(OUTPUTS, y) | only(saved._asdict(), "gate")
+        case "backward":
+            dx, sums = backend.backward(problem, inputs, stats_of(arrays), saved, dys)
+            return {"dx": dx} | only(sums._asdict(), *sums._fields)
+        case "gradient_sums":
+            sums = backend.gradient_sums(problem, inputs, arrays["mean"], arrays["var"], saved, dys)
+            return only(sums._asdict(), *sums._fields)
+        case "input_gradient":
+            dx = backend.input_gradient(problem, inputs, stats_of(arrays), sums_of(arrays), dys)
+            return {"dx": dx}

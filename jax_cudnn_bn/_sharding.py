@@ -1,0 +1,259 @@
+"""Lowers a pass so that each device runs it on its own shard of x."""
+
+import dataclasses
+import functools
+import importlib.metadata
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jax_cudnn_bn import _autotune, _compat, _gate, _passes
+from jax_cudnn_bn._backends.interface import Pass
+from jax_cudnn_bn._collectives import Replicas
+from jax_cudnn_bn._options import Arrays, Options, axes_in_x, result_names, without
+from jax_cudnn_bn._passes import Site
+from jax_cudnn_bn._problem import Problem
+
+
+def lower(
+    ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], pass_: Pass, options: Options
+) -> Any:
+    avals = dict(zip(values, ctx.avals_in, strict=True))
+    problem, mesh = options.problem(avals), avals["x"].sharding.mesh
+    replicas = Replicas(options.axis_names, options.axis_index_groups).resolved()
+    site = Site(_compat.platform(ctx), replicas=replicas)
+    devices = _compat.unpartitioned_devices(ctx)
+    device = None if _compat.is_export(ctx) else _compat.any_device(ctx)
+
+    run: Callable[[Arrays], Arrays]
+    if devices == 1 or mesh.explicit_axes:
+        if devices > 1:
+            partitioned = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+            site = dataclasses.replace(site, partitioned=partitioned)
+        shards = Shards.of(problem, mesh, avals["x"].sharding.spec)
+        run = functools.partial(shards.run, pass_, options=options, site=site, tune_on=device)
+        if mesh.explicit_axes:
+            run = _under_shard_map(run, shards, tuple(values), result_names(pass_, options))
+    elif (
+        device is not None
+        and not _compat.manual_axes(ctx)
+        and (mesh := _mesh_of(devices, mesh))
+        and _takes_a_kernel(pass_, problem, options, site, mesh)
+    ):
+        ctx = _compat.with_mesh(ctx, mesh)
+        run = _under_custom_partitioning(pass_, problem, options, site, tuple(values), devices)
+    else:
+        site = dataclasses.replace(site, partitioned=True)
+        run = functools.partial(_passes.run, pass_, options=options, site=site)
+
+    def flat(*operands: jax.Array) -> list[jax.Array]:
+        results = run(dict(zip(values, operands, strict=True)))
+        return [results[name] for name in result_names(pass_, options)]
+
+    with _compat.untyped_replicas(ctx) as ctx:
+        return mlir.lower_fun(flat)(ctx, *values.values())
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """How x is split over a mesh, and with it every other array.
+
+    Attributes:
+      problem: the whole one.
+      mesh_axes: for each axis of x, the mesh axes that split it.
+      whole_gate: the gate stays unsplit along its packed axis, as shards may end inside a byte.
+    """
+
+    problem: Problem
+    mesh: Any
+    mesh_axes: tuple[tuple[Hashable, ...], ...]
+    whole_gate: bool
+
+    @classmethod
+    def of(cls, problem: Problem, mesh: Any, spec: Any, whole_gate: bool = False) -> "Shards":
+        entries = [*spec, *[None] * (len(problem.shape) - len(spec))]
+        mesh_axes = []
+        for axis, (size, entry) in enumerate(zip(problem.shape, entries, strict=True)):
+            kept: tuple[Hashable, ...] = ()
+            for name in entry if isinstance(entry, tuple) else (entry,):
+                # XLA pads uneven shards, and a kernel would count the padding.
+                if name is None or (isinstance(size, int) and size % mesh.shape[name]):
+                    break
+                kept, size = (*kept, name), size // mesh.shape[name]
+            mesh_axes.append(kept)
+            whole_gate |= axis == problem.gate_axis and size % _gate.BITS_PER_BYTE != 0
+        return cls(problem, mesh, tuple(mesh_axes), whole_gate)
+
+    def spec(self, name: str) -> PartitionSpec:
+        unsplit = (None, self.problem.gate_axis if name == "gate" and self.whole_gate else None)
+        axes = axes_in_x(name, self.problem)
+        return PartitionSpec(*(None if a in unsplit else self.mesh_axes[a] or None for a in axes))
+
+    def _replicas(self, *axes: int) -> Replicas:
+        names = (name for axis in axes for name in self.mesh_axes[axis])
+        return Replicas(tuple(name for name in names if self.mesh.shape[name] > 1))
+
+    def run(
+        self, pass_: Pass, arrays: Arrays, options: Options, site: Site, tune_on: Any = None
+    ) -> Arrays:
+        """Runs the pass on this device's shard."""
+        site = dataclasses.replace(site, shards=self._replicas(*self.problem.reduced_axes))
+        unused: Arrays = {}
+        if options.reserve_bytes and arrays["x"].shape != self.problem.shape:
+            unused = {"reserve": jnp.zeros(options.reserve_bytes, jnp.uint8)}
+            arrays, options = without(arrays, "reserve"), options.replace(reserve_bytes=0)
+        options = _autotune.tuned(pass_, options.problem(arrays), options, site, tune_on)
+
+        axis = self.problem.gate_axis
+        if axis is None or not self.whole_gate or not self._replicas(axis).names:
+            results = _passes.run(pass_, arrays, options, site)
+        else:
+            results = self._run_with_whole_gate(pass_, arrays, options, site, axis)
+        return results | unused if pass_ == "forward" else results
+
+    def _run_with_whole_gate(
+        self, pass_: Pass, arrays: Arrays, options: Options, site: Site, axis: int
+    ) -> Arrays:
+        peers = self._replicas(axis)
+        whole_size, size = self.problem.shape[axis], arrays["x"].shape[axis]
+        start = lax.axis_index(peers.names) * size
+        if "gate" in arrays:
+            whole = _gate.unpack(arrays["gate"], axis, whole_size)
+            own = lax.dynamic_slice_in_dim(whole, start, size, axis)
+            arrays = arrays | {"gate": _gate.pack(own, axis)}
+        results = _passes.run(pass_, arrays, options, site)
+        if "gate" in results:
+            own = _gate.unpack(results["gate"], axis, size)
+            whole = jnp.zeros((*own.shape[:axis], whole_size, *own.shape[axis + 1 :]), bool)
+            whole = lax.dynamic_update_slice_in_dim(whole, own, start, axis)
+            results["gate"] = peers.psum(_gate.pack(whole, axis))  # No two peers set one bit.
+        return results
+
+
+def _under_shard_map(
+    run: Callable[[Arrays], Arrays],
+    shards: Shards,
+    operands: tuple[str, ...],
+    results: tuple[str, ...],
+) -> Callable[[Arrays], Arrays]:
+    specs = {name: shards.spec(name) for name in operands}
+
+    def mapped(arrays: Arrays) -> Arrays:
+        with jax.sharding.use_abstract_mesh(shards.mesh):
+            return jax.shard_map(
+                run,
+                in_specs=(specs,),
+                out_specs={name: shards.spec(name) for name in results},
+                axis_names=frozenset(shards.mesh.explicit_axes),
+                check_vma=False,
+            )(jax.sharding.reshard(arrays, specs))
+
+    return mapped
+
+
+def _mesh_of(devices: int, declared: AbstractMesh) -> AbstractMesh | None:
+    """A mesh that can express whichever sharding XLA settles on."""
+    if declared.size == devices:
+        return declared
+    # x's type names no mesh when the sharding comes from jit's arguments alone.
+    factor = next(factor for factor in range(2, devices + 1) if devices % factor == 0)
+    sizes: tuple[int, ...] = ()
+    while devices % factor == 0:
+        sizes, devices = (*sizes, factor), devices // factor
+    names = tuple(f"batch_norm_{index}" for index in range(len(sizes)))
+    auto = (jax.sharding.AxisType.Auto,) * len(sizes)
+    return AbstractMesh(sizes, names, auto) if devices == 1 else None
+
+
+def _takes_a_kernel(
+    pass_: Pass, problem: Problem, options: Options, site: Site, mesh: AbstractMesh
+) -> bool:
+    """Also raises `UnsupportedError` now: from a partition callback it would lose its type."""
+    sharded = dataclasses.replace(site, shards=Replicas(mesh.axis_names))
+    choices = _passes.plan(pass_, problem, options, sharded).values()
+    return any(choice.backend != "xla" for choice in choices)
+
+
+def _under_custom_partitioning(
+    pass_: Pass,
+    problem: Problem,
+    options: Options,
+    site: Site,
+    operands: tuple[str, ...],
+    devices: int,
+) -> Callable[[Arrays], Arrays]:
+    results = result_names(pass_, options)
+    axis = problem.gate_axis
+    whole_gate = axis is not None and problem.shape[axis] % (_gate.BITS_PER_BYTE * devices) != 0
+
+    def flat(run: Callable[..., Arrays], options: Options) -> Callable[..., tuple[jax.Array, ...]]:
+        def function(*values: jax.Array) -> tuple[jax.Array, ...]:
+            arrays = run(pass_, dict(zip(operands, values, strict=True)), options, site)
+            return tuple(arrays[name] for name in results)
+
+        return function
+
+    def partition(mesh: Any, operand_types: Any, _: Any) -> tuple[Any, ...]:
+        spec = operand_types[operands.index("x")].sharding.spec
+        shards = Shards.of(problem, mesh, spec, whole_gate)
+        return (
+            mesh,
+            flat(shards.run, options),
+            tuple(NamedSharding(mesh, shards.spec(name)) for name in results),
+            tuple(NamedSharding(mesh, shards.spec(name)) for name in operands),
+        )
+
+    # The wrapped function only supplies result types.
+    call = custom_partitioning(flat(_passes.run, options.with_settings(implementation="xla")))
+    call.def_partition(partition, sharding_rule=_rule(problem, operands, results, whole_gate))
+
+    def partitioned(arrays: Arrays) -> Arrays:
+        # The persistent cache does not see what the callback captures, but it does see metadata.
+        with set_xla_metadata(batch_norm=f"{_version()} {pass_} {options}"):
+            return dict(zip(results, call(*arrays.values()), strict=True))
+
+    return partitioned
+
+
+def _rule(
+    problem: Problem, operands: tuple[str, ...], results: tuple[str, ...], whole_gate: bool
+) -> SdyShardingRule:
+    """Tells Shardy which axes of the operands and results are one and the same."""
+    splits_gate = "gate" in operands + results and not whole_gate
+
+    def factor(name: str, index: int, axis: int | None) -> Any:
+        packed = axis is not None and axis == problem.gate_axis
+        if axis is None or (packed and name == "gate" and whole_gate):
+            return f"{name}_{index}"
+        if packed and name != "gate" and splits_gate:
+            return CompoundFactor(f"axis_{axis}", "bit")
+        return f"axis_{axis}"
+
+    def mappings(names: tuple[str, ...]) -> tuple[ArrayMapping, ...]:
+        return tuple(
+            ArrayMapping(*(factor(name, *pair) for pair in enumerate(axes_in_x(name, problem))))
+            for name in names
+        )
+
+    sizes = {"bit": _gate.BITS_PER_BYTE} if splits_gate else {}
+    return SdyShardingRule(mappings(operands), mappings(results), **sizes)
+
+
+@functools.cache
+def _version() -> str:
+    try:
+        return importlib.metadata.version("jax-cudnn-bn")
+    except importlib.metadata.PackageNotFoundError:
+        return "uninstalled"
