@@ -1,6 +1,6 @@
 """Fast, accurate batch normalisation for JAX."""
 
-from jax_cudnn_bn import _extension, config  # noqa: F401
+from jax_cudnn_bn import config
 from jax_cudnn_bn._api import (
     Moments,
     batch_norm_inference,
@@ -8,14 +8,23 @@ from jax_cudnn_bn._api import (
     moments,
     update_running_stats,
 )
+from jax_cudnn_bn._explain import Plan, explain
+from jax_cudnn_bn._export import export_safety_checks
+from jax_cudnn_bn._fuse import FusedCall, FusionReport, fuse
 from jax_cudnn_bn._select import UnsupportedError
 
 __all__ = [
+    "FusedCall",
+    "FusionReport",
     "Moments",
+    "Plan",
     "UnsupportedError",
     "batch_norm_inference",
     "batch_norm_training",
     "config",
+    "explain",
+    "export_safety_checks",
+    "fuse",
     "moments",
     "update_running_stats",
 ]

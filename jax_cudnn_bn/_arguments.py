@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding
 from jax_cudnn_bn import _compat, config
 from jax_cudnn_bn._options import Arrays, Options
 from jax_cudnn_bn._problem import Activation, Problem
-from jax_cudnn_bn._sharding import Shards
+from jax_cudnn_bn._shards import Shards
 
 Axis = int | Sequence[int] | None
 AxisName = Hashable | Sequence[Hashable] | None

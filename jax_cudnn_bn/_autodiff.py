@@ -38,22 +38,19 @@ def for_backward(problem: Problem, options: Options) -> Options:
     options = options.replace(differentiated=True)
     if problem.residual and problem.activation in ("relu", "relu6"):
         options = options.replace(gate_axis=_layout.choose_gate_axis(problem, options))
-    if _cudnn_may_fuse(options) and all(isinstance(n, int) and n for n in problem.shape):
+    is_sized = all(isinstance(size, int) and size > 0 for size in problem.shape)
+    if options.training and is_sized and _select.cudnn_is_candidate(options):
         cudnn: Any = _select.backend("cudnn")
         seen = _layout.Handover.of(problem, options).problem
         options = options.replace(reserve_bytes=cudnn.reserve_bytes(seen))
     return options
 
 
-def _cudnn_may_fuse(options: Options) -> bool:
-    return options.training and options.activation == "relu" and _select.cudnn_is_candidate(options)
-
-
 def _forward(operation: Operation, options: Options, arrays: Arrays) -> tuple[Arrays, Arrays]:
     results = operation(arrays, options)
     saved = arrays if options.activation == "silu" else without(arrays, "residual")
     saved = saved | only(results, *STATS, "gate", "reserve")
-    if operation is _primitives.forward and _cudnn_may_fuse(options):
+    if "reserve" in results:
         saved["y"] = results["y"]
     return without(results, "gate", "reserve"), saved
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from jax_cudnn_bn import _collectives, _primitives
+from jax_cudnn_bn import _collectives, _compat, _passes, _primitives
 from jax_cudnn_bn._collectives import Replicas
 from jax_cudnn_bn._options import (
     PER_CHANNEL,
@@ -148,7 +148,7 @@ def _rule(
     unused = {}
     if options.reserve_bytes and (named or batch.dims):
         # The reserve was sized for the unmapped problem, and cannot be split by example.
-        unused = {"reserve": jnp.zeros_like(batch.arrays["x"], jnp.uint8, options.reserve_bytes)}
+        unused = {"reserve": _compat.varying_like(_passes.unused_reserve(options), values[0])}
         batch, options = batch.without("reserve"), options.replace(reserve_bytes=0)
 
     if named:

@@ -25,7 +25,7 @@ class Replicas(NamedTuple):
     def resolved(self) -> "Replicas":
         """Without the axes that need no communication. Only for lowering, where all are bound."""
         if self.groups is not None:
-            return self if len(self.groups[0]) > 1 else Replicas()
+            return self if max(map(len, self.groups)) > 1 else Replicas()
         return Replicas(tuple(name for name in self.names if lax.axis_size(name) != 1))
 
     def without(self, name: Hashable) -> "Replicas":

@@ -18,6 +18,11 @@ def varying_axes(aval: Any) -> frozenset[Any]:
     return aval.manual_axis_type.varying
 
 
+def varying_like(array: jax.Array, model: jax.Array) -> jax.Array:
+    missing = varying_axes(jax.typeof(model)) - varying_axes(jax.typeof(array))
+    return jax.lax.pcast(array, tuple(missing), to="varying")
+
+
 def with_varying_axes(aval: Any, axes: frozenset[Any]) -> Any:
     return aval.update(manual_axis_type=jax.sharding.ManualAxisType(varying=axes))
 

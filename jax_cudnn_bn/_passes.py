@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 
 from jax_cudnn_bn import _collectives, _layout, _select
@@ -79,8 +80,13 @@ def run(pass_: Pass, arrays: Arrays, options: Options, site: Site) -> Arrays:
             results |= dict(zip(SUMS, jnp.unstack(totals), strict=True))
 
     if pass_ == "forward" and options.reserve_bytes and "reserve" not in results:
-        results["reserve"] = jnp.zeros(options.reserve_bytes, jnp.uint8)
+        results["reserve"] = unused_reserve(options)
     return {name: results[name] for name in result_names(pass_, options)}
+
+
+def unused_reserve(options: Options) -> jax.Array:
+    """Stands in for a reserve that cuDNN did not fill. Read as floats, it is all NaN."""
+    return jnp.full(options.reserve_bytes, 0xFF, jnp.uint8)
 
 
 def _scaled_totals(arrays: Arrays, replicas: Replicas) -> Arrays:

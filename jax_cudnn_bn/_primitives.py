@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding
 from jax_cudnn_bn import _compat, _sharding
 from jax_cudnn_bn._backends.interface import Pass
 from jax_cudnn_bn._options import STATS, Arrays, Options, result_names, result_type
+from jax_cudnn_bn._shards import Shards
 
 
 class Operation(Primitive):
@@ -43,7 +44,7 @@ class Operation(Primitive):
     def _result_avals(self, *avals: Any, operands: tuple[str, ...], options: Options) -> list[Any]:
         named = dict(zip(operands, avals, strict=True))
         problem, sharding = options.problem(named), named["x"].sharding
-        shards = _sharding.Shards.of(problem, sharding.mesh, sharding.spec)
+        shards = Shards.of(problem, sharding.mesh, sharding.spec)
         varying = frozenset().union(*map(_compat.varying_axes, avals))
         synchronised = frozenset(() if options.axis_index_groups else options.axis_names)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib
-from typing import cast
+from typing import Any, cast
 
 from jax_cudnn_bn import _layout
 from jax_cudnn_bn._backends.interface import Backend, Pass
@@ -26,6 +26,13 @@ class Choice:
 
 def backend(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"jax_cudnn_bn._backends.{name}"))
+
+
+def platform_of(device: Any) -> str:
+    """The name that lowering gives the device's platform, where the device says just "gpu"."""
+    if device.platform != "gpu":
+        return device.platform
+    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
 
 
 def why_xla_is_faster(pass_: Pass, problem: Problem, options: Options) -> str | None:
