@@ -1,0 +1,72 @@
+"""The rewrites. Each edits a graph around one batch-norm call."""
+
+from jax.extend.core import JaxprEqn, Var, primitives
+
+from jax_cudnn_bn._fuse import calls, views
+from jax_cudnn_bn._fuse.graph import Graph, fresh
+from jax_cudnn_bn._fuse.tail import Tail
+
+# Operations that read their operand from memory, whoever computes it.
+_OPAQUE = (
+    primitives.conv_general_dilated_p,
+    primitives.dot_general_p,
+    primitives.reduce_window_p,
+    primitives.reduce_window_max_p,
+    primitives.reduce_window_sum_p,
+)
+
+
+def absorb_tail(graph: Graph, call: JaxprEqn, tail: Tail) -> None:
+    """Moves an add and an activation into the call. Casts and reshapes end up behind it."""
+    before: list[JaxprEqn] = []
+    residual = tail.residual
+    if residual is not None:
+        before = views.undo(tail.reshapes_before_add, residual)
+        residual = _last_value(before, residual)
+        before += views.cast(residual, calls.residual_dtype(call, residual.aval.dtype), call)
+        residual = _last_value(before, residual)
+
+    x_dtype, y_dtype = calls.operand(call, "x").aval.dtype, calls.result(call).aval.dtype
+    # The kernels want x and y of one type, so a cast down from that type stays outside.
+    keeps_type = x_dtype == y_dtype and tail.dtype.itemsize < y_dtype.itemsize
+    y = fresh(calls.result(call), dtype=y_dtype if keeps_type else tail.dtype)
+    after = [calls.with_tail(call, y, residual, tail.activation)]
+    after += views.redo([eqn for eqn in tail.eqns if views.is_reshape(eqn)], y)
+    after += views.cast(_last_value(after, y), tail.result.aval.dtype, call)
+    after[-1] = after[-1].replace(outvars=[tail.result, *after[-1].outvars[1:]])
+    graph.merge(call, tail.eqns, [*before, *after])
+
+
+def close_end(graph: Graph, call: JaxprEqn) -> None:
+    """Gives a bare call to the fused kernels when XLA has nothing to fuse its result with."""
+    if calls.options(call).open_ended and _reaches_memory(graph, calls.result(call)):
+        graph.replace(call, calls.with_options(call, open_ended=False))
+
+
+def split_cotangent(graph: Graph, call: JaxprEqn) -> None:
+    """Gives a residual block's two readers a copy each, so that backward adds their cotangents.
+
+    Otherwise that sum would take a kernel and a trip through memory of its own.
+    """
+    y = calls.result(call)
+    others = list(dict.fromkeys(graph.readers(y)))[1:]
+    options = calls.options(call)
+    if not others or options.residual_dtype is None or not options.training or options.fanout > 1:
+        return
+    copy = fresh(y)
+    graph.replace(call, calls.with_second_result(call, copy))
+    for eqn in others:
+        graph.replace(eqn, eqn.replace(invars=[copy if v is y else v for v in eqn.invars]))
+
+
+def _last_value(eqns: list[JaxprEqn], start: Var) -> Var:
+    return eqns[-1].outvars[0] if eqns else start
+
+
+def _reaches_memory(graph: Graph, value: Var) -> bool:
+    return any(
+        eqn.primitive in _OPAQUE
+        or calls.is_call(eqn)
+        or (views.is_reshape(eqn) and _reaches_memory(graph, eqn.outvars[0]))
+        for eqn in graph.readers(value)
+    )
