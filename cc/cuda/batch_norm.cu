@@ -1,0 +1,44 @@
+#include <mutex>
+#include <set>
+
+#include "cuda/batch_norm.h"
+#include "cuda/enqueue.cuh"
+
+namespace bn::cuda {
+namespace {
+
+template <typename Buffers>
+void PlanAndEnqueue(const Problem& problem, const Buffers& buffers, Workspace workspace,
+                    void* stream) {
+  const Plan plan = ChoosePlan(WorkOf(problem, buffers, workspace), CurrentDevice());
+  Enqueue(problem, buffers, workspace, plan, stream);
+}
+
+}  // namespace
+
+void LoadKernels() {
+  static std::mutex mutex;
+  static std::set<int> loaded;
+  const DeviceLimits device = CurrentDevice();
+  const std::lock_guard lock(mutex);
+  if (loaded.count(device.ordinal) != 0) return;
+  for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
+    for (const Access access : {Access::kPackets, Access::kMaskedPackets, Access::kElements}) {
+      LoadKernel(KernelFor<ForwardBuffers>(type, access), device);
+      LoadKernel(KernelFor<BackwardBuffers>(type, access), device);
+    }
+  }
+  loaded.insert(device.ordinal);
+}
+
+void Forward(const Problem& problem, const ForwardBuffers& buffers, Workspace workspace,
+             void* stream) {
+  PlanAndEnqueue(problem, buffers, workspace, stream);
+}
+
+void Backward(const Problem& problem, const BackwardBuffers& buffers, Workspace workspace,
+              void* stream) {
+  PlanAndEnqueue(problem, buffers, workspace, stream);
+}
+
+}  // namespace bn::cuda

@@ -1,0 +1,166 @@
+// Everything that only a GPU can do. The tests swap this one header for a CPU version.
+#pragma once
+
+#include <cooperative_groups.h>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "cuda/check.h"
+#include "cuda/plan.h"
+
+#define BN_DEVICE __device__ __forceinline__
+#define BN_KERNEL __global__ __launch_bounds__(kMaxThreads, 1)
+#define BN_PARAMETER const __grid_constant__
+
+namespace bn::cuda {
+
+BN_DEVICE int ThreadIndex() { return threadIdx.x; }
+BN_DEVICE int BlockIndex() { return blockIdx.x; }
+BN_DEVICE int BlockThreads() { return blockDim.x; }
+BN_DEVICE int GridBlocks() { return gridDim.x; }
+
+BN_DEVICE char* SharedMemory() {
+  extern __shared__ uint4 shared_memory[];
+  return reinterpret_cast<char*>(shared_memory);
+}
+
+BN_DEVICE void SyncBlock() { __syncthreads(); }
+
+// Only under a cooperative launch, which guarantees that all blocks are resident.
+BN_DEVICE void SyncGrid() { cooperative_groups::this_grid().sync(); }
+
+// Swaps values between threads 2n and 2n + 1. The whole warp must call it.
+BN_DEVICE uint32_t SwapWithNeighbour(uint32_t value) { return __shfl_xor_sync(~0u, value, 1); }
+
+// Tells L2 whether data will be read again.
+class CachePolicy {
+ public:
+  static BN_DEVICE CachePolicy Keep() {
+    CachePolicy policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy.bits));
+    return policy;
+  }
+  static BN_DEVICE CachePolicy Drop() {
+    CachePolicy policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy.bits));
+    return policy;
+  }
+  uint64_t bits;
+};
+
+BN_DEVICE uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// These copies take no registers and no L1 space, of which little is left beside shared memory.
+BN_DEVICE void StartPacketCopy(void* shared, const void* global, CachePolicy policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+               :
+               : "r"(SharedAddress(shared)), "l"(global), "l"(policy.bits)
+               : "memory");
+}
+
+// Reads only the first `bytes` of the word.
+BN_DEVICE void StartWordCopy(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(SharedAddress(shared)), "l"(global), "r"(bytes)
+               : "memory");
+}
+
+BN_DEVICE void CloseCopyBatch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kBatchesLeft>
+BN_DEVICE void AwaitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kBatchesLeft) : "memory");
+}
+
+BN_DEVICE void PrefetchToL2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+BN_DEVICE void StorePacket(void* global, const uint32_t (&words)[4], CachePolicy policy) {
+  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;"
+               :
+               : "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]),
+                 "l"(policy.bits)
+               : "memory");
+}
+
+// Reads what another block wrote, which L1 may hold an older copy of.
+template <typename Value>
+BN_DEVICE Value LoadFromL2(const Value* global) {
+  using Raw = std::conditional_t<sizeof(Value) == sizeof(float4), float4, float2>;
+  static_assert(sizeof(Value) == sizeof(Raw));
+  const Raw raw = __ldcg(reinterpret_cast<const Raw*>(global));
+  Value value;
+  memcpy(&value, &raw, sizeof(value));
+  return value;
+}
+
+// Unlike fmaxf and fminf, these hand a NaN on.
+BN_DEVICE float Larger(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+BN_DEVICE float Smaller(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Never contracted into a fused multiply-add.
+BN_DEVICE float RoundedProduct(float a, float b) { return __fmul_rn(a, b); }
+
+// Each within about one unit in the last place, for normal numbers.
+BN_DEVICE float FastReciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+BN_DEVICE float FastExp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+BN_DEVICE float FloatFromBits(uint32_t bits) { return __uint_as_float(bits); }
+BN_DEVICE uint32_t BitsOfFloat(float value) { return __float_as_uint(value); }
+
+BN_DEVICE float FloatFromHalfBits(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
+
+BN_DEVICE uint32_t RoundToHalfPair(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+BN_DEVICE uint32_t RoundToBFloat16Pair(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Loads the kernel, and lets it use all of a multiprocessor's shared memory.
+template <typename Parameters>
+void LoadKernel(void (*kernel)(Parameters), const DeviceLimits& device) {
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             device.shared_bytes),
+        "load a batch-norm kernel");
+}
+
+template <typename Parameters>
+void Launch(void (*kernel)(Parameters), const Parameters& parameters, const Plan& plan,
+            void* stream) {
+  cudaLaunchAttribute cooperative{};
+  cooperative.id = cudaLaunchAttributeCooperative;
+  cooperative.val.cooperative = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(plan.blocks);
+  config.blockDim = dim3(plan.threads);
+  config.dynamicSmemBytes = plan.staging.bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  config.attrs = &cooperative;
+  config.numAttrs = plan.cooperative ? 1 : 0;
+  Check(cudaLaunchKernelEx(&config, kernel, parameters), "launch a batch-norm kernel");
+}
+
+}  // namespace bn::cuda

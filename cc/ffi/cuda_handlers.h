@@ -1,0 +1,27 @@
+// The custom calls of the `cuda` backend. Exported programs store them, so this layout is frozen.
+//
+// Activations are (groups, outer, channels, inner), per-channel buffers are float32
+// (groups, channels), `mask` is boolean (groups, outer, inner), and `gate` is a byte per 8
+// elements.
+//
+//   forward         x, [mask], scale, bias, [residual] -> y, [gate], mean, var, count, workspace
+//   moments         x, [mask] -> mean, var, count, workspace
+//   normalise       x, [mask], scale, bias, [residual], mean, var -> y, [gate]
+//   backward        x, [mask], scale, bias, mean, var, dy, count, [second_dy], [gate], [residual]
+//                     -> dx, [dz], dscale, dbias, workspace
+//   gradient_sums   the same, without count and dx
+//   input_gradient  x, [mask], scale, bias, mean, var, dy, count, dscale, dbias -> dx
+//
+// All take `epsilon`, `activation` (none, relu, relu6 or silu) and `optional`, which names the
+// bracketed buffers that are present, in the order above and separated by spaces.
+#pragma once
+
+#include <vector>
+
+#include "ffi/target.h"
+
+namespace bn::ffi {
+
+std::vector<Target> CudaHandlers();
+
+}  // namespace bn::ffi
