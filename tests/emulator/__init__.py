@@ -1,0 +1,55 @@
+"""Runs the `cuda` backend's real kernels, planner and FFI handlers on the CPU.
+
+The sources are compiled with two headers swapped for the ones in this folder. That checks
+indexing, barriers and arithmetic without a GPU. It cannot check PTX or memory ordering.
+"""
+
+import contextlib
+import ctypes
+import functools
+import pathlib
+from unittest import mock
+
+import jax
+
+from jax_cudnn_bn._backends import cuda
+from tests.emulator.build import CC, compiled
+
+_HERE = pathlib.Path(__file__).parent
+_SOURCES = (
+    *sorted(CC.glob("cuda/*.cu")),
+    *(CC / name for name in ("cuda/plan.cc", "cuda/cost.cc", "ffi/buffers.cc")),
+    *sorted(CC.glob("ffi/cuda_*.cc")),
+    _HERE / "grid.cc",
+    _HERE / "library.cc",
+)
+
+
+@functools.cache
+def register():
+    """Registers the backend's custom calls for the CPU platform."""
+    library = ctypes.CDLL(str(compiled(_SOURCES, includes=(_HERE, jax.ffi.include_dir()))))
+    library.TargetName.restype = ctypes.c_char_p
+    library.TargetHandler.restype = ctypes.c_void_p
+    for index in range(library.TargetCount()):
+        handler = jax.ffi.pycapsule(library.TargetHandler(index))
+        jax.ffi.register_ffi_target(library.TargetName(index).decode(), handler, platform="cpu")
+    return library
+
+
+@contextlib.contextmanager
+def cuda_on_cpu():
+    """Makes the `cuda` backend accept the CPU platform, on all threads."""
+    register()
+    on_other_platforms = cuda._platform_refusal
+
+    def refusal(platform):
+        return None if platform == "cpu" else on_other_platforms(platform)
+
+    # A program lowered on one side of this block must not be reused on the other.
+    jax.clear_caches()
+    try:
+        with mock.patch.object(cuda, "_platform_refusal", refusal):
+            yield
+    finally:
+        jax.clear_caches()

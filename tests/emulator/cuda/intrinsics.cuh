@@ -1,0 +1,105 @@
+// Stands in for cc/cuda/intrinsics.cuh, which documents each function.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include "cuda/plan.h"
+#include "grid.h"
+
+#define BN_DEVICE inline
+#define BN_KERNEL
+#define BN_PARAMETER const
+
+namespace bn::cuda {
+
+using emulator::BlockIndex;
+using emulator::BlockThreads;
+using emulator::CloseCopyBatch;
+using emulator::GridBlocks;
+using emulator::SharedMemory;
+using emulator::SwapWithNeighbour;
+using emulator::SyncBlock;
+using emulator::SyncGrid;
+using emulator::ThreadIndex;
+
+struct CachePolicy {
+  static CachePolicy Keep() { return {}; }
+  static CachePolicy Drop() { return {}; }
+};
+
+inline void StartPacketCopy(void* shared, const void* global, CachePolicy) {
+  emulator::StartCopy(shared, global, kPacketBytes, kPacketBytes);
+}
+inline void StartWordCopy(void* shared, const void* global, int bytes) {
+  emulator::StartCopy(shared, global, bytes, 4);
+}
+template <int kBatchesLeft>
+void AwaitCopies() {
+  emulator::AwaitCopies(kBatchesLeft);
+}
+inline void PrefetchToL2(const void*) {}
+inline void StorePacket(void* global, const uint32_t (&words)[4], CachePolicy) {
+  std::memcpy(global, words, sizeof(words));
+}
+template <typename Value>
+Value LoadFromL2(const Value* global) {
+  return *global;
+}
+
+inline float Larger(float a, float b) { return a < b ? b : a; }
+inline float Smaller(float a, float b) { return a > b ? b : a; }
+inline float RoundedProduct(float a, float b) { return a * b; }
+inline float FastReciprocal(float value) { return 1 / value; }
+inline float FastExp2(float value) { return std::exp2(value); }
+
+template <typename To, typename From>
+To BitCast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
+inline float FloatFromBits(uint32_t bits) { return BitCast<float>(bits); }
+inline uint32_t BitsOfFloat(float value) { return BitCast<uint32_t>(value); }
+
+inline float FloatFromHalfBits(uint16_t bits) {
+  const int exponent = bits >> 10 & 31;
+  const int fraction = bits & 1023;
+  float magnitude = std::ldexp(exponent ? fraction + 1024.0f : 2.0f * fraction, exponent - 25);
+  if (exponent == 31) magnitude = fraction ? NAN : INFINITY;
+  return bits >> 15 ? -magnitude : magnitude;
+}
+
+inline uint32_t RoundToHalf(float value) {
+  if (std::isnan(value)) return 0x7fff;
+  const uint32_t sign = std::signbit(value) ? 0x8000 : 0;
+  const float magnitude = std::fabs(value);
+  if (magnitude >= 65520) return sign | 0x7c00;
+  const int exponent = magnitude < 0x1p-14f ? -14 : std::ilogb(magnitude);
+  // The significand's leading one carries into the exponent field.
+  return sign | (((exponent + 14) << 10) + std::lrint(std::ldexp(magnitude, 10 - exponent)));
+}
+
+inline uint32_t RoundToBFloat16(float value) {
+  const uint32_t bits = BitsOfFloat(value);
+  return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline uint32_t RoundToHalfPair(float low, float high) {
+  return RoundToHalf(low) | RoundToHalf(high) << 16;
+}
+inline uint32_t RoundToBFloat16Pair(float low, float high) {
+  return RoundToBFloat16(low) | RoundToBFloat16(high) << 16;
+}
+
+template <typename Parameters>
+void LoadKernel(void (*)(Parameters), const DeviceLimits&) {}
+
+template <typename Parameters>
+void Launch(void (*kernel)(Parameters), const Parameters& parameters, const Plan& plan, void*) {
+  emulator::RunGrid(plan, [&] { kernel(parameters); });
+}
+
+}  // namespace bn::cuda

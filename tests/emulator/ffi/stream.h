@@ -1,0 +1,19 @@
+// Stands in for cc/ffi/stream.h: XLA's CPU runtime has no streams.
+#pragma once
+
+#include <optional>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace bn::ffi {
+struct StreamContext {};
+}  // namespace bn::ffi
+
+template <>
+struct xla::ffi::CtxDecoding<bn::ffi::StreamContext> {
+  using Type = void*;
+  template <typename... Context>
+  static std::optional<Type> Decode(Context&&...) {
+    return nullptr;
+  }
+};

@@ -1,0 +1,27 @@
+// Runs a CUDA grid on one CPU thread, with a coroutine for each CUDA thread.
+#pragma once
+
+#include <functional>
+
+#include "cuda/plan.h"
+
+namespace bn::emulator {
+
+void RunGrid(const cuda::Plan& plan, const std::function<void()>& kernel);
+
+// For the CUDA thread that is running.
+int ThreadIndex();
+int BlockIndex();
+int BlockThreads();
+int GridBlocks();
+char* SharedMemory();
+void SyncBlock();
+void SyncGrid();
+unsigned SwapWithNeighbour(unsigned value);
+
+// A copy lands only when it is awaited, so that a kernel that reads too early gets wrong data.
+void StartCopy(void* shared, const void* global, int bytes, int size);
+void CloseCopyBatch();
+void AwaitCopies(int batches_left);
+
+}  // namespace bn::emulator
