@@ -12,7 +12,7 @@ endfunction()
 function(require variable what remedy)
   if(NOT ${variable})
     message(FATAL_ERROR "Cannot find ${what}. ${remedy}, or set ${variable}. "
-      "To install the xla backend alone, pass `-C wheel.cmake=false` to pip.")
+      "To install the xla backend alone, set JAX_CUDNN_BN_XLA_ONLY=1.")
   endif()
 endfunction()
 
@@ -38,7 +38,6 @@ endif()
 # nvcc 13.0 looks for its libraries in lib64, but the PyPI package keeps them in lib.
 cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH nvcc_folder)
 if(EXISTS "${nvcc_folder}/../lib/libcudart_static.a")
-  string(APPEND CMAKE_CUDA_FLAGS_INIT " -L\"${nvcc_folder}/../lib\"")
   set(ENV{LIBRARY_PATH} "${nvcc_folder}/../lib:$ENV{LIBRARY_PATH}")
   link_directories("${nvcc_folder}/../lib")
 endif()

@@ -12,7 +12,7 @@ import sys
 import time
 
 from benchmarks import timing
-from benchmarks.ops import report
+from benchmarks.ops import report, run
 from benchmarks.ops.cases import SUITES
 
 _ALL = ["flax", "auto", "cuda", "split", "cudnn", "xla", "torch", "graph"]
@@ -35,7 +35,6 @@ def main() -> int:
     arguments = _parse()
     # Leaves room for PyTorch and for the processes that build cuDNN's plans.
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
-    from benchmarks.ops import run  # Spares those processes the import of Flax.
 
     bandwidth = timing.copy_bandwidth(2**10 if arguments.dry_run else 2**30)
     results: dict = {"machine": timing.machine(), "copy_bytes_per_second": bandwidth, "suites": {}}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -38,9 +38,9 @@ def measure(
     if plans:
         plans.finish()
 
-    yield bench.time(
-        {name: functools.partial(bench.jax_jobs, name) for name in names}, lambda r: r[0]
-    )
+    if names:
+        jobs = {name: functools.partial(bench.jax_jobs, name) for name in names}
+        yield bench.time(jobs, lambda outputs: outputs[0])
     if "torch" in contenders:
         yield bench.time({"torch": peers.torch_jobs}, peers.to_jax)
     if plans:
@@ -70,7 +70,7 @@ class _Bench:
         return [Job(lambda repeat: step(batches[repeat % len(batches)]))]
 
     def time(
-        self, contenders: dict[str, Callable[..., list[Job]]], results_of: Callable
+        self, contenders: Mapping[str, Callable[..., list[Job]]], results_of: Callable
     ) -> dict[tuple[Case, str], Outcome]:
         """A contender offers one job or several. The fastest with right results counts."""
         outcomes: dict[tuple[Case, str], Outcome] = {}

@@ -1,0 +1,92 @@
+"""`python -m jax_cudnn_bn` reports what is installed and checks each backend that can run."""
+
+import functools
+import importlib.metadata
+import platform
+import sys
+
+import jax
+import numpy as np
+
+import jax_cudnn_bn as bn
+from jax_cudnn_bn import _extension, _select
+from jax_cudnn_bn._problem import Problem
+
+_PACKAGES = ("jax-cudnn-bn", "jax", "jaxlib", "jax-cuda13-plugin", "flax", "equinox")
+_BACKENDS = ("cuda", "cudnn", "xla")
+_SHAPE = (8, 6, 6, 16)
+_TOLERANCE = 1e-4
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _extension_state() -> dict[str, str]:
+    if failure := _extension.failure():
+        return {"extension": f"not loaded, because {failure}"}
+    native = _extension.native()
+    try:
+        number = native.cudnn_version()
+        cudnn = f"{number // 10000}.{number % 10000 // 100}.{number % 100}"
+    except RuntimeError as error:
+        cudnn = str(error)
+    major, minor = native.FFI_VERSION
+    return {"extension": f"loaded, built for XLA FFI {major}.{minor}", "cuDNN": cudnn}
+
+
+def _largest_error(backend: str) -> float:
+    """Of y and dx, against the formula in float64."""
+    x, dy = np.random.default_rng(0).normal(1, 3, (2, *_SHAPE)).astype(np.float32)
+
+    @jax.jit
+    def step(x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+        norm = functools.partial(bn.batch_norm_training, axis=-1, epsilon=0, implementation=backend)
+        y, pullback, _ = jax.vjp(norm, x, has_aux=True)
+        return y, pullback(dy)[0]
+
+    axes, exact = (0, 1, 2), x.astype(np.float64)
+    y = (exact - exact.mean(axes)) / exact.std(axes)
+    dx = (dy - dy.mean(axes, np.float64) - y * (dy * y).mean(axes)) / exact.std(axes)
+    return float(np.abs(np.stack(step(x, dy)) - np.stack([y, dx])).max())
+
+
+def _backend_state(backend: str) -> tuple[str, bool]:
+    """A description, and whether it is free of faults. A backend that is absent has none."""
+    problem = Problem(_SHAPE, np.dtype(np.float32), channel_axes=(3,))
+    default_platform = _select.platform_of(jax.devices()[0])
+    try:
+        if reason := _select.backend(backend).refusal(problem, "forward", default_platform):
+            return f"unavailable: {reason}", True
+        error = _largest_error(backend)
+    except Exception as failure:  # The other backends still deserve their report.
+        return f"self-check FAILED: {failure}", False
+    passed = error < _TOLERANCE
+    return f"self-check {'passed' if passed else 'FAILED'}, largest error {error:.0e}", passed
+
+
+def _print(title: str, lines: dict[str, str]) -> None:
+    print(title, *(f"  {name:18} {value}" for name, value in lines.items()), sep="\n", flush=True)
+
+
+def main() -> int:
+    _print("Versions", {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES})
+    try:
+        settings = bn.config.current()
+        devices = jax.devices()
+    except (RuntimeError, ValueError) as error:
+        print(f"Cannot start: {error}")
+        return 1
+    _print("Devices", {str(device): device.device_kind for device in devices})
+    _print("Settings", {name: str(value) for name, value in vars(settings).items()})
+    _print("Native code", _extension_state())
+    states = {backend: _backend_state(backend) for backend in _BACKENDS}
+    _print("Backends", {backend: state for backend, (state, _) in states.items()})
+    return 0 if all(sound for _, sound in states.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,57 @@
+"""Runs the `cudnn` backend without a GPU: the extension's real handlers, on a stand-in for cuDNN.
+
+That checks layouts, buffers and attributes. It says nothing about cuDNN's own arithmetic.
+"""
+
+import contextlib
+import ctypes
+import functools
+import pathlib
+from unittest import mock
+
+import jax
+import pytest
+
+from jax_cudnn_bn import _extension
+from jax_cudnn_bn._backends import cudnn
+from tests.emulator.build import compiled
+
+_HERE = pathlib.Path(__file__).parent
+_MOCK_VERSION = 99999
+
+
+def library():
+    return compiled((_HERE / "cudnn.cc", _HERE / "on_host.cc"), includes=(jax.ffi.include_dir(),))
+
+
+@functools.cache
+def _register():
+    native = _extension.native()
+    native.set_cudnn_paths([str(library())])
+    if native.cudnn_version() != _MOCK_VERSION:
+        pytest.skip("this process has the real cuDNN loaded, but no GPU to run it on")
+    on_host = ctypes.CDLL(str(library())).OnHost
+    on_host.restype, on_host.argtypes = ctypes.c_void_p, (ctypes.c_size_t, ctypes.c_void_p)
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address_of = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
+    targets = {n: s for n, s in native.targets().items() if n.startswith("jax_cudnn_bn_cudnn_")}
+    for slot, (name, stages) in enumerate(targets.items()):
+        handler = on_host(slot, address_of(stages["execute"], None))
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+
+
+@contextlib.contextmanager
+def cudnn_on_cpu():
+    """Makes the `cudnn` backend accept the CPU platform, on all threads."""
+    _register()
+    real_refusal = cudnn.refusal
+
+    def refusal(problem, pass_, platform):
+        return real_refusal(problem, pass_, "cuda" if platform == "cpu" else platform)
+
+    jax.clear_caches()
+    try:
+        with mock.patch.object(cudnn, "refusal", refusal):
+            yield
+    finally:
+        jax.clear_caches()
