@@ -76,7 +76,13 @@ class Norm:
         axis_index_groups: AxisIndexGroups = None,
     ) -> tuple[jax.Array, Moments]:
         return _api.train(
-            {"x": _real(x, dtype), "scale": scale, "bias": bias, "residual": residual, "mask": mask},
+            {
+                "x": _real(x, dtype),
+                "scale": scale,
+                "bias": bias,
+                "residual": residual,
+                "mask": mask,
+            },
             axis_name=axis_name,
             # Flax ignores the groups when there is no axis to split.
             axis_index_groups=None if axis_name is None else axis_index_groups,

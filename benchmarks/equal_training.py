@@ -1,0 +1,104 @@
+"""Checks that the fused layers train like Flax's own, on the demo's model and digits.
+
+Each seed fixes the initial weights and the order of the images for both variants. They pass if, in
+every epoch's loss and in the final accuracy, the two runs of one seed differ on average by no more
+than the original's runs differ between seeds.
+
+    python -m benchmarks.equal_training --json equal_training.json
+"""
+
+import argparse
+import concurrent.futures
+import json
+import pathlib
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cudnn_bn as bn
+from examples import train_digits as digits
+
+
+def compare(seeds: int, epochs: int, dtype: str) -> dict[str, Any]:
+    original = digits.ResNet(nn.BatchNorm, jnp.dtype(dtype))
+    swapped = digits.ResNet(dtype=jnp.dtype(dtype))
+    trainers = {
+        "original": digits.Trainer(original, original.apply, epochs),
+        "fused": digits.Trainer(swapped, bn.fuse(swapped.apply), epochs),
+    }
+    train, held_out = digits.load()
+    sample = digits.Digits(*(array[: digits.BATCH_SIZE] for array in train))
+    init = jax.jit(trainers["original"].init).lower(jax.random.key(0))
+    programs = {"init": init}
+    for name, trainer in trainers.items():
+        programs[f"{name} step"] = jax.jit(trainer.step).lower(init.out_info, sample)
+        programs[f"{name} accuracy"] = jax.jit(trainer.accuracy).lower(init.out_info, held_out)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        compiled = dict(
+            zip(programs, pool.map(jax.stages.Lowered.compile, programs.values()), strict=True)
+        )
+
+    results: dict[str, Any] = {name: {"loss": [], "accuracy": []} for name in trainers}
+    for seed in range(seeds):
+        start = compiled["init"](jax.random.key(seed))
+        for name, result in results.items():
+            state, rng, curve = start, np.random.default_rng(seed), []
+            for _ in range(epochs):
+                state, loss = digits.run_epoch(compiled[f"{name} step"], state, train.batches(rng))
+                curve.append(loss)
+            accuracy = float(compiled[f"{name} accuracy"](state, held_out))
+            result["loss"].append(curve)
+            result["accuracy"].append(accuracy)
+            print(f"seed {seed} {name:8} loss {loss:.5f} accuracy {accuracy:.2%}", flush=True)
+    results["fused"]["custom_calls"] = digits.kernel_calls(compiled["fused step"])
+    return results
+
+
+def summarise(results: dict[str, Any]) -> tuple[str, bool]:
+    """A Markdown table, and whether the variants match."""
+    original, fused = (
+        np.column_stack([results[name]["loss"], results[name]["accuracy"]])
+        for name in ("original", "fused")
+    )
+    gaps = np.abs(original - fused).mean(0)
+    first, second = np.triu_indices(len(original), 1)
+    spreads = np.abs(original[first] - original[second]).mean(0)
+    labels = [f"Loss, epoch {epoch}" for epoch in range(1, len(gaps))] + ["Held-out accuracy"]
+    lines = [
+        "| Mean over seeds | Original | Fused | Gap within a seed | Gap between seeds |",
+        "|---|---|---|---|---|",
+    ]
+    for label, *values in zip(labels, original.mean(0), fused.mean(0), gaps, spreads, strict=True):
+        lines.append(f"| {label} | " + " | ".join(f"{value:.5f}" for value in values) + " |")
+    return "\n".join(lines), bool(np.all(gaps <= spreads))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Compare training on Flax's layer and on ours.")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--epochs", type=int, default=12)
+    default_dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default=default_dtype)
+    parser.add_argument("--json", type=pathlib.Path, help="where to write every curve")
+    arguments = parser.parse_args()
+    if arguments.seeds < 2 or arguments.epochs < 1:
+        parser.error("a spread needs at least two seeds and one epoch")
+
+    results = compare(arguments.seeds, arguments.epochs, arguments.dtype)
+    table, equal = summarise(results)
+    device = jax.devices()[0].device_kind
+    print(f"\n{device}, {arguments.dtype}, custom calls: {dict(results['fused']['custom_calls'])}")
+    print(table)
+    if arguments.json:
+        record = {"device": device, "dtype": arguments.dtype, "equal": equal, **results}
+        arguments.json.write_text(json.dumps(record, indent=1))
+    if not equal:
+        raise SystemExit("The variants differ by more than the spread between seeds.")
+    print("The variants match within the spread between seeds.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+"""Times whole steps of real models in bfloat16, on the framework's batch norm and on ours.
+
+python -m benchmarks.models --compile-time --json models.json
+python -m benchmarks.models --models resnet50 --phases training --kernels
+python -m benchmarks.models --variants original fused fused:implementation=cudnn
+"""
+
+import argparse
+import concurrent.futures
+import functools
+import json
+import pathlib
+import time
+import typing
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+
+from benchmarks import timing
+from benchmarks.models import equinox_resnet, linen_resnet, nnx_mobilenet, results
+from benchmarks.models.case import Case, Data
+from benchmarks.models.model import Model, Variant
+
+MODELS: dict[str, Callable[[Variant, bool], Model]] = {
+    "resnet50": linen_resnet.resnet50,
+    "mobilenet_v2": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.MOBILENET_V2),
+    "efficientnet_b0": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.EFFICIENTNET_B0),
+    "resnet18": equinox_resnet.resnet18,
+}
+
+
+def parse_variant(text: str) -> tuple[str, str, dict[str, Any]]:
+    """Splits `fused:mode=spatial` into itself, the variant and the settings."""
+    variant, *settings = text.split(":")
+    if variant not in typing.get_args(Variant):
+        raise argparse.ArgumentTypeError(f"{variant!r} is none of {typing.get_args(Variant)}")
+    pairs = (setting.split("=") for setting in settings)
+    return text, variant, {name: {"true": True}.get(value.lower(), value) for name, value in pairs}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--models", nargs="+", choices=MODELS, default=["resnet50", "mobilenet_v2", "resnet18"])
+    add(
+        "--variants",
+        nargs="+",
+        type=parse_variant,
+        default=[parse_variant(name) for name in typing.get_args(Variant)],
+        help="original, swapped or fused, each with optional :setting=value; the first is the base",
+    )
+    phases = ["training", "inference"]
+    add("--phases", nargs="+", choices=phases, default=phases)
+    add("--batch", type=int, default=128)
+    add("--side", type=int, default=224, help="the images' height and width")
+    add("--shallow", action="store_true", help="keep only each model's first blocks")
+    add("--rounds", type=int, default=5, help="how often each variant takes its turn")
+    add("--steps", type=int, default=10, help="steps in a turn")
+    add("--compile-time", action="store_true", help="compile each training step again, alone")
+    add("--kernels", action="store_true", help="print each step's GPU time by kernel")
+    add("--hlo", type=pathlib.Path, help="a directory for the optimised programs")
+    add("--json", type=pathlib.Path, help="a file for the measurements")
+    return parser.parse_args()
+
+
+def make_groups(arguments: argparse.Namespace) -> list[list[Case]]:
+    """The cases to compare with each other, for each model and phase."""
+    groups = []
+    for name in arguments.models:
+        build = functools.cache(functools.partial(MODELS[name], shallow=arguments.shallow))
+        data = Data.make(build("original"), arguments.batch, arguments.side)
+        for phase in arguments.phases:
+            groups.append(
+                [
+                    Case(name, label, phase, functools.partial(build, variant), settings, data)
+                    for label, variant, settings in arguments.variants
+                ]
+            )
+    return groups
+
+
+def attempt(action: Callable[[Case], None], cases: Iterable[Case]) -> None:
+    for case in cases:
+        if not case.failed:
+            with case.surviving():
+                action(case)
+
+
+def compile_all(groups: Sequence[Sequence[Case]]) -> None:
+    """Compiles in threads. Baselines go first, so that all variants share their convolutions."""
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        baselines = []
+        for group in groups:
+            attempt(Case.lower, group[:1])
+            baselines.append(pool.submit(attempt, Case.compile, group[:1]))
+        for group in groups:
+            attempt(Case.lower, group[1:])
+        waiting = dict(zip(baselines, groups, strict=True))
+        for baseline in concurrent.futures.as_completed(waiting):
+            for case in waiting[baseline][1:]:
+                pool.submit(attempt, Case.compile, [case])
+
+
+def measure(group: Sequence[Case], rounds: int, steps: int) -> None:
+    attempt(Case.warm_up, group)
+    for _ in range(rounds):
+        attempt(lambda case: case.time_steps(steps), group)
+    for case in group[1:]:
+        results.compare(case, group[0])
+
+
+def print_kernels(case: Case) -> None:
+    try:
+        (timed,) = timing.device_times({0: timing.Job(lambda _: case.step())}, repeats=1).values()
+    except RuntimeError as error:
+        print(f"\n{case}: no profile: {error}", flush=True)
+        return
+    case.record["kernels_us"] = timed.kernels
+    print(f"\n{case}\n{results.kernel_breakdown(timed.kernels)}", flush=True)
+
+
+def save(groups: Sequence[Sequence[Case]], arguments: argparse.Namespace) -> None:
+    if arguments.json is None:
+        return
+    records = [
+        {"model": case.model_name, "phase": case.phase, "variant": case.variant, **case.record}
+        for group in groups
+        for case in group
+    ]
+    setup = {key: vars(arguments)[key] for key in ("batch", "side", "shallow", "steps")}
+    everything = {"machine": timing.machine(), **setup, "results": records}
+    arguments.json.write_text(json.dumps(everything, indent=1))
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if arguments.compile_time:
+        jax.config.update("jax_enable_compilation_cache", False)
+    start = time.perf_counter()
+    groups = make_groups(arguments)
+    cases = [case for group in groups for case in group]
+    compile_all(groups)
+    print(f"Compiled {len(cases)} steps in {time.perf_counter() - start:.0f} s", flush=True)
+
+    def write_hlo(case: Case) -> None:
+        path = arguments.hlo / f"{case}.txt".translate(str.maketrans(" :=", "___"))
+        path.write_text(case.compiled.as_text())
+
+    if arguments.hlo:
+        arguments.hlo.mkdir(parents=True, exist_ok=True)
+        attempt(write_hlo, cases)
+    for group in groups:
+        measure(group, arguments.rounds, arguments.steps)
+        print(*results.table([group]).splitlines()[2:], sep="\n", flush=True)
+        save(groups, arguments)
+    # The profiler comes after all timing, so that it cannot disturb it.
+    if arguments.kernels:
+        attempt(print_kernels, cases)
+        save(groups, arguments)
+    if arguments.compile_time:
+        for case in cases:
+            if case.phase == "training":
+                attempt(Case.time_compilation, [case])
+                print(f"{case}: compiled in {case.record.get('compile_s', 0):.1f} s", flush=True)
+                save(groups, arguments)
+
+    print(f"\n{jax.devices()[0].device_kind}, batch {arguments.batch}\n{results.table(groups)}")
+    if any(case.failed or not case.record.get("matches", True) for case in cases):
+        raise SystemExit("A variant failed, or its results differ from the baseline's.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,168 @@
+"""One step of one variant of a model: how it is compiled, checked and timed."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jax_cudnn_bn as bn
+from benchmarks.models.model import CLASSES, DTYPE, Model
+
+Phase = Literal["training", "inference"]
+
+LEARNING_RATE = 0.01
+CHECKED_STEPS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """Initial leaves on the host and one batch on the device, shared by a model's variants."""
+
+    params: list[np.ndarray]
+    stats: list[np.ndarray]
+    images: jax.Array
+    labels: jax.Array
+
+    @classmethod
+    def make(cls, model: Model, batch: int, side: int) -> "Data":
+        rng = np.random.default_rng(0)
+        images = rng.standard_normal(model.image_shape(batch, side), np.float32).astype(DTYPE)
+        return cls(
+            model.initial_leaves(model.params, rng),
+            model.initial_leaves(model.stats, rng),
+            jax.device_put(images),
+            jax.device_put(rng.integers(CLASSES, size=batch, dtype=np.int32)),
+        )
+
+
+@dataclasses.dataclass
+class Case:
+    """A step maps `(state, images, labels)` to a new state and a result, and donates the state.
+
+    `record` gathers the measurements, or the error that ended them.
+    """
+
+    model_name: str
+    variant: str
+    phase: Phase
+    build: Callable[[], Model]
+    settings: dict[str, Any]
+    data: Data
+    record: dict[str, Any] = dataclasses.field(default_factory=dict)
+    lowered: Any = None
+    compiled: Any = None
+    state: Any = None
+    checked: np.ndarray | None = None
+
+    def __str__(self) -> str:
+        return f"{self.model_name} {self.phase} {self.variant}"
+
+    @property
+    def failed(self) -> bool:
+        return "error" in self.record
+
+    @contextlib.contextmanager
+    def surviving(self) -> Iterator[None]:
+        """Records an error, so that one variant's failure spares the others."""
+        try:
+            yield
+        except Exception as error:
+            self.record["error"] = f"{type(error).__name__}: {error}"
+            print(f"{self} failed:\n{traceback.format_exc(limit=-6)}", flush=True)
+
+    @functools.cached_property
+    def model(self) -> Model:
+        return self.build()
+
+    def lower(self) -> None:
+        step = functools.partial(_train if self.phase == "training" else _infer, self.model)
+        with bn.config.override(**self.settings):
+            self.lowered = jax.jit(step, donate_argnums=0).lower(
+                self._initial_state(), self.data.images, self.data.labels
+            )
+
+    def compile(self) -> None:
+        self.compiled = self.lowered.compile()
+        memory = self.compiled.memory_analysis()
+        self.record["peak_bytes"] = (
+            memory.argument_size_in_bytes
+            + memory.output_size_in_bytes
+            + memory.temp_size_in_bytes
+            - memory.alias_size_in_bytes
+        )
+        self.record["custom_calls"] = self.compiled.as_text().count(
+            'custom_call_target="jax_cudnn_bn_'
+        )
+
+    def time_compilation(self) -> None:
+        """Traces and compiles again. XLA's autotuning results survive; JAX's caches do not."""
+        jax.clear_caches()
+        start = time.perf_counter()
+        self.lower()
+        lowered = time.perf_counter()
+        self.lowered.compile()
+        self.record["trace_s"] = lowered - start
+        self.record["compile_s"] = time.perf_counter() - start
+
+    def warm_up(self) -> None:
+        """Runs the first steps, and keeps their losses or logits for comparison."""
+        self.state = jax.device_put(self._initial_state())
+        results = [self.step() for _ in range(CHECKED_STEPS)]
+        self.checked = np.asarray(jax.device_get(results), np.float64)
+        if self.phase == "training":
+            self.record["losses"] = self.checked.tolist()
+
+    def step(self) -> jax.Array:
+        self.state, result = self.compiled(self.state, self.data.images, self.data.labels)
+        return result
+
+    def time_steps(self, steps: int) -> None:
+        self.step().block_until_ready()
+        start = time.perf_counter()
+        jax.block_until_ready([self.step() for _ in range(steps)])
+        self.record.setdefault("rounds_ms", []).append((time.perf_counter() - start) * 1e3 / steps)
+        self.record["step_ms"] = float(np.median(self.record["rounds_ms"]))
+
+    def _initial_state(self) -> tuple[list[np.ndarray], ...]:
+        if self.phase == "inference":
+            return self.data.params, self.data.stats
+        return self.data.params, self.data.stats, [np.zeros_like(leaf) for leaf in self.data.params]
+
+
+def _apply(
+    model: Model, params: list[jax.Array], stats: list[jax.Array], images: jax.Array, training: bool
+) -> tuple[jax.Array, list[jax.Array]]:
+    logits, updated = model.apply(
+        jax.tree.structure(model.params).unflatten(params),
+        jax.tree.structure(model.stats).unflatten(stats),
+        images,
+        training,
+    )
+    return logits.astype(jnp.float32), jax.tree.leaves(updated)
+
+
+def _train(model: Model, state: Any, images: jax.Array, labels: jax.Array) -> tuple[Any, jax.Array]:
+    """One step of SGD with momentum."""
+    params, stats, velocity = state
+
+    def loss_fn(params: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
+        logits, updated = _apply(model, params, stats, images, training=True)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), updated
+
+    (loss, stats), grads = jax.value_and_grad(loss_fn, has_aux=True)(params)
+    velocity = jax.tree.map(lambda old, grad: 0.9 * old + grad, velocity, grads)
+    params = jax.tree.map(lambda old, speed: old - LEARNING_RATE * speed, params, velocity)
+    return (params, stats, velocity), loss
+
+
+def _infer(model: Model, state: Any, images: jax.Array, labels: jax.Array) -> tuple[Any, jax.Array]:
+    params, stats = state
+    return state, _apply(model, params, stats, images, training=False)[0]

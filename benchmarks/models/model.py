@@ -1,0 +1,56 @@
+"""What the benchmark needs of a model, whichever framework defines it."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Variant = Literal["original", "swapped", "fused"]
+
+CLASSES = 1000
+DTYPE = jnp.bfloat16
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A classifier as a pure function.
+
+    Attributes:
+      params, stats: pytrees of shapes. Their leaves are in the same order in every variant.
+      apply: `(params, stats, images, training) -> (logits, stats)`.
+      fan_in: a weight's number of inputs, given its shape.
+    """
+
+    params: Any
+    stats: Any
+    apply: Callable[[Any, Any, jax.Array, bool], tuple[jax.Array, Any]]
+    channels_first: bool = False
+    fan_in: Callable[[tuple[int, ...]], int] = lambda shape: math.prod(shape[:-1])
+
+    def image_shape(self, batch: int, side: int) -> tuple[int, ...]:
+        return (batch, 3, side, side) if self.channels_first else (batch, side, side, 3)
+
+    def initial_leaves(self, tree: Any, rng: np.random.Generator) -> list[np.ndarray]:
+        """Initial values made on the host, which spares compiling each framework's initialisers."""
+        leaves = []
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            if leaf.ndim > 1:
+                deviation = math.sqrt(2 / self.fan_in(leaf.shape))
+                value = rng.standard_normal(leaf.shape, np.float32) * deviation
+            else:
+                value = np.full(leaf.shape, _constant(jax.tree_util.keystr(path)))
+            leaves.append(value.astype(leaf.dtype))
+        return leaves
+
+
+def _constant(path: str) -> float:
+    if "scale" in path or "weight" in path:
+        # Quiet residual branches keep rounding errors from growing with depth, so that the
+        # variants' losses can be compared. Zero would hide those branches from the comparison.
+        return 0.25 if "last_norm" in path else 1.0
+    is_variance = "var" in path or path.endswith("[1]")  # Equinox keeps a (mean, variance) pair.
+    return float(is_variance)
