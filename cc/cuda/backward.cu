@@ -31,20 +31,20 @@ BN_DEVICE Lanes<Type> Normalised(const Lanes<Type, Affine>& affine, const Lanes<
 // `prepare` fills `affine` while the first loads are under way.
 template <typename V, typename Prepare, typename Type = typename V::Type>
 BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const Share& share,
-                                             Prepare prepare, const Lanes<Type, Affine>& affine) {
+                                             const Epilogue& epilogue, Prepare prepare,
+                                             const Lanes<Type, Affine>& affine) {
   const BackwardBuffers& buffers = p.buffers;
   const BackwardSlots slots(p.staging);
-  const void* extra = buffers.second_dy ? buffers.second_dy : buffers.residual;
-  const bool gated = V::kWholePackets && buffers.gate;
   const int64_t gate_bytes = p.problem.shape.groups * p.tiling.group_elements / 8;
   Lanes<Type, GradientSums> sums{};
 
   const auto fetch = [&](int step, const Place<V>& place) {
     const CachePolicy policy = slots.FirstReadPolicy(step);
     place.Fetch(buffers.x, slots.Of(step, kX), policy);
-    place.Fetch(buffers.dy, slots.Of(step, kCotangent), buffers.dz ? slots.LastRead() : policy);
-    if (extra) place.Fetch(extra, slots.Extra(step), slots.LastRead());
-    if (gated) FetchGate(buffers.gate, gate_bytes, place, slots.GateWord(step));
+    place.Fetch(buffers.dy, slots.Of(step, kCotangent), epilogue.dz ? slots.LastRead() : policy);
+    if (epilogue.second_dy) place.Fetch(buffers.second_dy, slots.Extra(step), slots.LastRead());
+    if (epilogue.residual) place.Fetch(buffers.residual, slots.Extra(step), slots.LastRead());
+    if (epilogue.gate) FetchGate(buffers.gate, gate_bytes, place, slots.GateWord(step));
   };
   const auto accumulate = [&](int step, const Place<V>& place) {
     if (!place.inside()) return;
@@ -53,18 +53,19 @@ BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const 
     if (!V::kEveryLaneCounts && buffers.mask) {
       ClearBadPadding(x, place.CountedLanes(p.tiling, buffers.mask));
     }
-    if (buffers.second_dy) AddPacket(*slots.Extra(step), dz);
-    if (gated) {
+    if (epilogue.second_dy) AddPacket(*slots.Extra(step), dz);
+    if (epilogue.gate) {
       const uint32_t open = OpenLanesOf(*slots.GateWord(step), place);
       ForEachLane<Type>([&](int lane) { dz[lane] = HasLane(open, lane) ? dz[lane] : 0; });
-    } else if (p.problem.activation != Activation::kNone) {
+    } else if (epilogue.activation != Activation::kNone) {
       Lanes<Type> z = Normalised(affine, x);
-      if (buffers.residual) AddPacket(*slots.Extra(step), z);
-      PullBack(p.problem.activation, z, dz);
+      if (epilogue.residual) AddPacket(*slots.Extra(step), z);
+      PullBack(epilogue.activation, z, dz);
     }
-    if (buffers.dz) {
+    if (epilogue.dz) {
       const Packet packet = Narrow(dz);
-      dz = Widen<Type>(packet);  // The sums must be those of the values that the second phase sees.
+      // The sums must be those of the rounded values, which the second phase sees.
+      if (epilogue.second_dy || !epilogue.gate) dz = Widen<Type>(packet);
       *slots.Of(step, kCotangent) = packet;
       place.Store(buffers.dz, packet, slots.IsSpilled(step) ? CachePolicy::Keep() : slots.Write());
     }
@@ -81,14 +82,13 @@ BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const 
 
 // `prepare` fills `affine` and `correction` while the first loads are under way.
 template <typename V, typename Prepare, typename Type = typename V::Type>
-BN_DEVICE void WriteInputGradient(const BackwardParameters& p, const Share& share, Prepare prepare,
+BN_DEVICE void WriteInputGradient(const BackwardParameters& p, const Share& share,
+                                  Activation activation, Prepare prepare,
                                   const Lanes<Type, Affine>& affine,
                                   const Lanes<Type, Correction>& correction) {
   const BackwardBuffers& buffers = p.buffers;
   const BackwardSlots slots(p.staging);
-  // Where the first phase wrote dz, it replaces dy and all that went into it.
   const void* cotangent = buffers.dz ? buffers.dz : buffers.dy;
-  const Activation activation = buffers.dz ? Activation::kNone : p.problem.activation;
 
   const auto fetch = [&](int step, const Place<V>& place) {
     if (!slots.IsSpilled(step)) return;
@@ -118,13 +118,21 @@ BN_DEVICE void WriteInputGradient(const BackwardParameters& p, const Share& shar
 }
 
 template <typename V>
+BN_DEVICE void PrefetchNextSlice(const BackwardParameters& p, int round) {
+  if (round + 1 == p.tiling.rounds) return;
+  const Share next = ShareOf(p.tiling, round + 1, BlockIndex(), ThreadIndex());
+  PrefetchWalk<V, Heading::kOutward>(p.tiling, next, p.staging.prefetch_steps, p.buffers.x,
+                                     p.buffers.dy);
+}
+
+template <typename V>
 BN_KERNEL void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
   using Type = typename V::Type;
   const BackwardBuffers& buffers = p.buffers;
   const bool reduces = p.problem.phases != Phases::kApply;
   const bool applies = p.problem.phases != Phases::kReduce;
   const bool reports = RankInTeam(p.tiling, BlockIndex()) == 0;
-  for (int64_t round = 0; round < p.tiling.rounds; ++round) {
+  for (int round = 0; round < p.tiling.rounds; ++round) {
     const Share share = ShareOf(p.tiling, round, BlockIndex(), ThreadIndex());
     const bool leads = ThreadIndex() < share.channels;
     const int64_t channel = share.first_channel + ThreadIndex();
@@ -140,17 +148,21 @@ BN_KERNEL void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
     Lanes<Type, Affine> affine;
     const auto share_affine = [&] {
       inverse_deviation = InverseDeviation(var, p.problem.epsilon);
-      affine = Broadcast<Type>(p.tiling, p.staging, Affine{mean, scale * inverse_deviation, bias});
+      affine = Broadcast<V>(p.tiling, p.staging, Affine{mean, scale * inverse_deviation, bias});
     };
     if (reduces) {
-      const auto lanes = LaneSums<V>(p, share, share_affine, affine);
-      if (round + 1 < p.tiling.rounds) {
-        const Share next = ShareOf(p.tiling, round + 1, BlockIndex(), ThreadIndex());
-        PrefetchWalk<V, Heading::kOutward>(p.tiling, next, p.staging.prefetch_steps, buffers.x,
-                                           buffers.dy);
-      }
+      Lanes<Type, GradientSums> lanes;
+      Specialise<V>(
+          {p.problem.activation, buffers.residual != nullptr, V::kWholePackets && buffers.gate,
+           buffers.second_dy != nullptr, buffers.dz != nullptr},
+          [&](const Epilogue& epilogue)
+              BN_INLINE { lanes = LaneSums<V>(p, share, epilogue, share_affine, affine); },
+          Epilogue{Activation::kNone, false, false}, Epilogue{Activation::kRelu, false, false},
+          Epilogue{Activation::kRelu, false, true, false, true},
+          Epilogue{Activation::kRelu, false, true, true, true});
       const GradientSums total =
-          ReduceSlice(p.tiling, p.staging, round, lanes, applies || reports, p.workspace);
+          ReduceSlice<V>(p.tiling, p.staging, round, lanes, applies || reports, p.workspace,
+                         [&] { PrefetchNextSlice<V>(p, round); });
       dscale = total.dz_times_deviation * inverse_deviation;
       dbias = total.dz;
       if (leads && reports) {
@@ -164,9 +176,15 @@ BN_KERNEL void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
         if (!reduces) share_affine();
         const float weight = (reduces ? scale : 1) * inverse_deviation / fmaxf(count, 1);
         const Correction own{weight * dbias, weight * dscale * inverse_deviation};
-        correction = Broadcast<Type>(p.tiling, p.staging, own);
+        correction = Broadcast<V>(p.tiling, p.staging, own);
       };
-      WriteInputGradient<V>(p, share, prepare, affine, correction);
+      // A stored dz has been through the activation already.
+      Specialise<V>(
+          {buffers.dz ? Activation::kNone : p.problem.activation, false, false},
+          [&](const Epilogue& epilogue) BN_INLINE {
+            WriteInputGradient<V>(p, share, epilogue.activation, prepare, affine, correction);
+          },
+          Epilogue{Activation::kNone, false, false}, Epilogue{Activation::kRelu, false, false});
     }
   }
 }

@@ -21,7 +21,7 @@ double EstimateMicroseconds(const Work& work, const DeviceLimits& device, const 
     reread = std::max(0.2 * spilled, spilled - 0.4 * device.l2_bytes * waves);
   }
   const double run_bytes = 1.0 * tiling.run_granules * tiling.granule * work.element_bytes;
-  const double waste = tiling.slices_per_group == 1 ? 1 : std::max(1.0, 96 / run_bytes);
+  const double waste = tiling.slices_per_group.value() == 1 ? 1 : std::max(1.0, 96 / run_bytes);
   const double bus =
       (tensors * tensor_bytes + reread) * waste / (0.9 * device.bytes_per_microsecond);
   const double step = (tiling.granule == 1 ? 1.0 : 0.15) * tensors;

@@ -41,8 +41,6 @@ BN_DEVICE float Sigmoid(float z) {
 BN_DEVICE bool ReluIsOpen(float z) { return z > 0; }
 BN_DEVICE bool Relu6IsOpen(float z) { return z > 0 && z < 6; }
 
-// The activation is a run-time value: one uniform branch per packet costs little, and keeps the
-// number of kernels small.
 template <typename Type>
 BN_DEVICE void Activate(Activation activation, Lanes<Type>& z) {
   if (activation == Activation::kRelu) {

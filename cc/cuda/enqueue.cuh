@@ -39,10 +39,8 @@ Work WorkOf(const Problem& problem, const Buffers& b, Workspace workspace) {
 template <typename Buffers>
 void Enqueue(const Problem& problem, const Buffers& buffers, Workspace workspace, const Plan& plan,
              void* stream) {
-  const Access packets = buffers.mask ? Access::kMaskedPackets : Access::kPackets;
-  const Access access = plan.tiling.granule == 1 ? Access::kElements : packets;
   LoadKernels();
-  Launch(KernelFor<Buffers>(problem.type, access),
+  Launch(KernelFor<Buffers>(problem.type, plan.tiling.access),
          {problem, buffers, workspace.data, plan.tiling, plan.staging}, plan, stream);
 }
 

@@ -4,8 +4,7 @@
 // there. All threads of a block must call these functions together.
 #pragma once
 
-#include "cuda/packet.cuh"
-#include "cuda/tiling.h"
+#include "cuda/walk.cuh"
 
 namespace bn::cuda {
 
@@ -15,13 +14,13 @@ inline constexpr int kFanIn = 8;
 // Neighbouring threads' lanes lie 8 entries apart, which would put them all in one bank.
 BN_DEVICE int Swizzled(int index) { return index ^ (index >> 3 & 7); }
 
-// The threads of a block as [parts, slice channels]. Those beyond the last whole part idle.
+// The active threads of a block as [parts, slice channels].
 struct Role {
   explicit BN_DEVICE Role(const Tiling& tiling)
       : width(tiling.slice_channels.value()),
         channel(tiling.slice_channels.Remainder(ThreadIndex())),
         part(tiling.slice_channels.Quotient(ThreadIndex())),
-        parts(tiling.slice_channels.Quotient(BlockThreads())) {}
+        parts(tiling.slice_channels.Quotient(tiling.active_threads)) {}
 
   int width;
   int channel;
@@ -29,17 +28,56 @@ struct Role {
   int parts;
 };
 
-// Merges entries first, first + stride, ... below end. Loads come first, to overlap each other.
-template <typename Summary, typename Load>
-BN_DEVICE void MergeEvery(int first, int stride, int end, Load load, Summary& total) {
+// A lane's index once the block's lanes are sorted into [any, slice channels].
+template <typename V>
+BN_DEVICE int SortedIndex(const Tiling& tiling, int lane) {
+  const int index = ThreadIndex() * V::kLanes + lane;
+  if (V::kRows) return index;
+  const int lane_index = V::kWholePackets ? index : lane * tiling.active_threads + ThreadIndex();
+  const int plane = tiling.repeats.Quotient(lane_index);
+  const int row = tiling.slice_channels.Quotient(plane) * tiling.repeats.value() +
+                  tiling.repeats.Remainder(lane_index);
+  return row * tiling.slice_channels.value() + tiling.slice_channels.Remainder(plane);
+}
+
+// Trades lanes until all of a thread's belong to the channel of its role, and merges them.
+template <typename V, typename Summary>
+BN_DEVICE Summary MergeLanes(const Tiling& tiling, const Lanes<typename V::Type, Summary>& lanes,
+                             Summary* scratch) {
+  if (!V::kRows && tiling.slice_channels.value() == 1) return Summary::Merge(lanes.values);
+  constexpr int kRoom = kDepth * kPacketBytes / sizeof(Summary);
+  constexpr int kLanesPerTrade = V::kLanes < kRoom ? V::kLanes : kRoom;
+  const bool active = ThreadIndex() < tiling.active_threads;
+  const int traded = kLanesPerTrade * tiling.active_threads;
+  Summary sorted[V::kLanes] = {};
+  Unrolled<V::kLanes / kLanesPerTrade>([&](int trade) {
+    SyncBlock();
+    Unrolled<V::kLanes>([&](int lane) {
+      const int index = SortedIndex<V>(tiling, lane) - trade * traded;
+      if (active && index >= 0 && index < traded) scratch[Swizzled(index)] = lanes[lane];
+    });
+    SyncBlock();
+    if (!active) return;
+    Unrolled<kLanesPerTrade>([&](int i) {
+      sorted[trade * kLanesPerTrade + i] =
+          scratch[Swizzled(i * tiling.active_threads + ThreadIndex())];
+    });
+  });
+  return Summary::Merge(sorted);
+}
+
+// Merges entries first, first + stride, ... below end into `own`, `kLoads` at a time.
+template <int kLoads, typename Summary, typename Load>
+BN_DEVICE Summary MergeEvery(int first, int stride, int end, Load load, Summary own) {
 #pragma unroll 1
-  for (; first < end; first += kFanIn * stride) {
-    Summary batch[kFanIn];
-    Unrolled<kFanIn>(
-        [&](int i) { batch[i] = first + i * stride < end ? load(first + i * stride) : Summary{}; });
-    Unrolled<kFanIn>([&](int i) { total.Merge(batch[i]); });
-    total.Settle();
+  for (; first < end; first += kLoads * stride) {
+    Summary batch[kLoads + 1] = {own};
+    Unrolled<kLoads>([&](int i) {
+      if (first + i * stride < end) batch[i + 1] = load(first + i * stride);
+    });
+    own = Summary::Merge(batch);
   }
+  return own;
 }
 
 template <typename Summary>
@@ -51,88 +89,56 @@ BN_DEVICE Summary MergeParts(const Role& role, int parts, Summary own, Summary* 
     SyncBlock();
     const int mergers = (parts + kFanIn - 1) / kFanIn;
     const auto load = [&](int part) { return scratch[part * role.width + role.channel]; };
-    if (role.part < mergers) MergeEvery(role.part + mergers, mergers, parts, load, own);
+    if (role.part < mergers)
+      own = MergeEvery<kFanIn - 1>(role.part + mergers, mergers, parts, load, own);
     parts = mergers;
   }
   return own;
 }
 
-template <typename Type, typename Summary>
-BN_DEVICE Summary MergeLanes(const Tiling& tiling, const Role& role,
-                             const Lanes<Type, Summary>& lanes, Summary* scratch) {
-  const int block_lanes = tiling.active_threads * kLanesOf<Type>;
-  const int capacity = BlockThreads() * static_cast<int>(kDepth * kPacketBytes / sizeof(Summary));
-  const int repeats = tiling.repeats.value();
-  Summary total{};
-  int entry = role.part;  // Among the lanes of this thread's channel.
-#pragma unroll 1
-  for (int begin = 0; begin < block_lanes; begin += capacity) {
-    const int end = begin + capacity < block_lanes ? begin + capacity : block_lanes;
-    SyncBlock();
-    if (ThreadIndex() < tiling.active_threads) {
-      ForEachLane<Type>([&](int lane) {
-        const int index = LaneIndex(tiling, ThreadIndex(), lane);
-        if (index >= begin && index < end) scratch[Swizzled(index - begin)] = lanes[lane];
-      });
-    }
-    SyncBlock();
-#pragma unroll 1
-    for (; role.part < role.parts; entry += role.parts) {
-      const int row = tiling.repeats.Quotient(entry);
-      const int index = entry + (row * (role.width - 1) + role.channel) * repeats;
-      if (index >= end) break;
-      total.Merge(scratch[Swizzled(index - begin)]);
-    }
-  }
-  total.Settle();
-  return MergeParts(role, role.parts, total, scratch);
-}
-
-// Every block merges its whole team's summaries itself, which saves a second barrier.
-template <typename Summary>
-BN_DEVICE Summary MergeTeam(const Tiling& tiling, const Role& role, int64_t round, Summary own,
-                            bool wanted, Summary* workspace, Summary* scratch) {
-  const int first_block =
-      (round & 1) * GridBlocks() + TeamOf(tiling, BlockIndex()) * tiling.team_size;
-  Summary* posted = workspace + first_block * role.width + role.channel;
-  if (role.part == 0) posted[RankInTeam(tiling, BlockIndex()) * role.width] = own;
-  SyncGrid();
-  if (!wanted) return own;
-  const int needed = (tiling.team_size + kFanIn - 1) / kFanIn;
-  const int parts = needed < role.parts ? needed : role.parts;
-  const auto load = [&](int rank) { return LoadFromL2(posted + rank * role.width); };
-  Summary total{};
-  if (role.part < parts) MergeEvery(role.part, parts, tiling.team_size, load, total);
-  return MergeParts(role, parts, total, scratch);
-}
-
-// Reduces the lanes of a whole team. The result is valid in the leaders of blocks that want it.
-template <typename Type, typename Summary>
-BN_DEVICE Summary ReduceSlice(const Tiling& tiling, const Staging& staging, int64_t round,
-                              const Lanes<Type, Summary>& lanes, bool wanted, void* workspace) {
+// Reduces the lanes of a whole team, and runs `meanwhile` while it waits for the other blocks.
+// Each block that wants the result merges the team's summaries itself, which saves a barrier.
+template <typename V, typename Summary, typename Meanwhile>
+BN_DEVICE Summary ReduceSlice(const Tiling& tiling, const Staging& staging, int round,
+                              const Lanes<typename V::Type, Summary>& lanes, bool wanted,
+                              void* workspace, Meanwhile meanwhile) {
+  // Each batch of loads costs a trip to L2; nine take a team of 132 in two.
+  constexpr int kLoadsFromTeam = 9;
   auto* scratch = reinterpret_cast<Summary*>(SharedMemory() + staging.scratch);
   const Role role(tiling);
-  Summary total = MergeLanes<Type>(tiling, role, lanes, scratch);
+  Summary total = MergeParts(role, role.parts, MergeLanes<V>(tiling, lanes, scratch), scratch);
   if (tiling.team_size > 1) {
-    total =
-        MergeTeam(tiling, role, round, total, wanted, static_cast<Summary*>(workspace), scratch);
+    const int team = (round & 1) * tiling.teams.value() + TeamOf(tiling, BlockIndex());
+    auto* posted =
+        static_cast<Summary*>(workspace) + (team * tiling.team_size * role.width + role.channel);
+    if (role.part == 0) posted[RankInTeam(tiling, BlockIndex()) * role.width] = total;
+    SyncGrid(meanwhile);
+    if (wanted) {
+      const int needed = (tiling.team_size + kLoadsFromTeam - 1) / kLoadsFromTeam;
+      const int parts = needed < role.parts ? needed : role.parts;
+      const int end = role.part < parts ? tiling.team_size : 0;
+      const auto load = [&](int rank) { return LoadFromL2(posted + rank * role.width); };
+      total = MergeEvery<kLoadsFromTeam>(role.part, parts, end, load, Summary{});
+      total = MergeParts(role, parts, total, scratch);
+    }
   }
   SyncBlock();  // The scratch space becomes a ring again.
   return total;
 }
 
 // Hands each leader's value to the lanes of its channel.
-template <typename Type, typename Value>
-BN_DEVICE Lanes<Type, Value> Broadcast(const Tiling& tiling, const Staging& staging,
-                                       const Value& own) {
+template <typename V, typename Value>
+BN_DEVICE Lanes<typename V::Type, Value> Broadcast(const Tiling& tiling, const Staging& staging,
+                                                   const Value& own) {
   static_assert(sizeof(Value) <= kPacketBytes);
   auto* table = reinterpret_cast<Value*>(SharedMemory() + staging.channel_table);
   SyncBlock();
   if (ThreadIndex() < tiling.slice_channels.value()) table[Swizzled(ThreadIndex())] = own;
   SyncBlock();
-  Lanes<Type, Value> lanes;
-  ForEachLane<Type>([&](int lane) {
-    lanes[lane] = table[Swizzled(ChannelOf(tiling, LaneIndex(tiling, ThreadIndex(), lane)))];
+  const int first = tiling.slice_channels.Remainder(ThreadIndex() * V::kLanes);
+  Lanes<typename V::Type, Value> lanes;
+  Unrolled<V::kLanes>([&](int lane) {
+    lanes[lane] = table[Swizzled(V::kRows ? first + lane : ChannelOf(tiling, ThreadIndex(), lane))];
   });
   return lanes;
 }

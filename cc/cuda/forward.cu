@@ -19,10 +19,11 @@ BN_DEVICE Lanes<typename V::Type, Moments> LaneMoments(const ForwardParameters& 
                                                        const Share& share) {
   using Type = typename V::Type;
   const ForwardSlots slots(p.staging);
-  Lanes<Type, ShiftedSums> sums{};
-  Lanes<Type> counts{};
-  const auto count_of = [&](int lane) { return counts[V::kEveryLaneCounts ? 0 : lane]; };
-  const auto reciprocal_of = [&](int lane) { return FastReciprocal(fmaxf(count_of(lane), 1)); };
+  Lanes<Type, Moments> moments{};
+  const auto share_count = [&] {
+    if (V::kEveryLaneCounts)
+      ForEachLane<Type>([&](int lane) { moments[lane].count = moments[0].count; });
+  };
 
   const auto fetch = [&](int step, const Place<V>& place) {
     place.Fetch(p.buffers.x, slots.Of(step), slots.FirstReadPolicy(step));
@@ -30,34 +31,34 @@ BN_DEVICE Lanes<typename V::Type, Moments> LaneMoments(const ForwardParameters& 
   const auto accumulate = [&](int step, const Place<V>& place) {
     if (!place.inside()) return;
     const Lanes<Type> x = Widen<Type>(*slots.Of(step));
+    if (step % kStepsBetweenRecentring == 0) {
+      share_count();
+      ForEachLane<Type>([&](int lane) {
+        Moments& own = moments[lane];
+        own = own.Around(V::kEveryLaneCounts && step == 0 ? x[lane] : own.Mean());
+      });
+    }
     if constexpr (V::kEveryLaneCounts) {
-      if (step == 0) ForEachLane<Type>([&](int lane) { sums[lane].shift = x[lane]; });
-      ForEachLane<Type>([&](int lane) { sums[lane].Add(x[lane]); });
-      counts[0] += 1;
+      ForEachLane<Type>([&](int lane) { moments[lane].Add(x[lane]); });
+      moments[0].count += 1;
     } else {
       const uint32_t counted = place.CountedLanes(p.tiling, p.buffers.mask);
       ForEachLane<Type>([&](int lane) {
         if (!HasLane(counted, lane)) return;
-        if (counts[lane] == 0) sums[lane].shift = x[lane];
-        sums[lane].Add(x[lane]);
-        counts[lane] += 1;
+        if (moments[lane].count == 0) moments[lane].shift = x[lane];
+        moments[lane].Add(x[lane]);
+        moments[lane].count += 1;
       });
-    }
-    if ((step + 1) % kStepsBetweenRecentring == 0) {
-      ForEachLane<Type>(
-          [&](int lane) { sums[lane].Recentre(count_of(lane), reciprocal_of(lane)); });
     }
   };
   Pipeline<V, Heading::kOutward, kMomentsDepth>(p.tiling, share, fetch, [] {}, accumulate);
-
-  Lanes<Type, Moments> moments;
-  ForEachLane<Type>(
-      [&](int lane) { moments[lane] = sums[lane].ToMoments(count_of(lane), reciprocal_of(lane)); });
+  share_count();
   return moments;
 }
 
 template <typename V>
-BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const Affine& own) {
+BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const Affine& own,
+                           const Epilogue& epilogue) {
   using Type = typename V::Type;
   const ForwardBuffers& buffers = p.buffers;
   const ForwardSlots slots(p.staging);
@@ -65,9 +66,9 @@ BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const
 
   const auto fetch = [&](int step, const Place<V>& place) {
     if (slots.IsSpilled(step)) place.Fetch(buffers.x, slots.Of(step), slots.LastRead());
-    if (buffers.residual) place.Fetch(buffers.residual, slots.Extra(step), slots.LastRead());
+    if (epilogue.residual) place.Fetch(buffers.residual, slots.Extra(step), slots.LastRead());
   };
-  const auto prepare = [&] { affine = Broadcast<Type>(p.tiling, p.staging, own); };
+  const auto prepare = [&] { affine = Broadcast<V>(p.tiling, p.staging, own); };
   const auto write = [&](int step, const Place<V>& place) {
     uint32_t open = 0;
     if (place.inside()) {
@@ -76,18 +77,18 @@ BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const
         ClearBadPadding(z, place.CountedLanes(p.tiling, buffers.mask));
       }
       ForEachLane<Type>([&](int lane) { z[lane] = affine[lane](z[lane]); });
-      if (buffers.residual) AddPacket(*slots.Extra(step), z);
-      if (V::kWholePackets && buffers.gate) open = OpenLanes(p.problem.activation, z);
-      Activate(p.problem.activation, z);
+      if (epilogue.residual) AddPacket(*slots.Extra(step), z);
+      if (epilogue.gate) open = OpenLanes(epilogue.activation, z);
+      Activate(epilogue.activation, z);
       place.Store(buffers.y, Narrow(z), slots.Write());
     }
-    if (V::kWholePackets && buffers.gate) StoreGate(buffers.gate, place, open);
+    if (epilogue.gate) StoreGate(buffers.gate, place, open);
   };
   Pipeline<V, Heading::kBack, kDepth>(p.tiling, share, fetch, prepare, write);
 }
 
 template <typename V>
-BN_DEVICE void PrefetchWhatFollows(const ForwardParameters& p, int64_t round, const Share& share) {
+BN_DEVICE void PrefetchWhatFollows(const ForwardParameters& p, int round, const Share& share) {
   const int steps = p.staging.prefetch_steps;
   if (p.buffers.residual) {
     PrefetchWalk<V, Heading::kBack>(p.tiling, share, steps, p.buffers.residual);
@@ -103,7 +104,7 @@ BN_KERNEL void BatchNormForward(BN_PARAMETER ForwardParameters p) {
   const bool reduces = p.problem.phases != Phases::kApply;
   const bool applies = p.problem.phases != Phases::kReduce;
   const bool reports = RankInTeam(p.tiling, BlockIndex()) == 0;
-  for (int64_t round = 0; round < p.tiling.rounds; ++round) {
+  for (int round = 0; round < p.tiling.rounds; ++round) {
     const Share share = ShareOf(p.tiling, round, BlockIndex(), ThreadIndex());
     const bool leads = ThreadIndex() < share.channels;
     const int64_t channel = share.first_channel + ThreadIndex();
@@ -113,21 +114,24 @@ BN_KERNEL void BatchNormForward(BN_PARAMETER ForwardParameters p) {
     float mean = leads && !reduces ? buffers.mean[channel] : 0;
     float var = leads && !reduces ? buffers.var[channel] : 0;
     if (reduces) {
-      const auto lanes = LaneMoments<V>(p, share);
-      PrefetchWhatFollows<V>(p, round, share);
       const Moments total =
-          ReduceSlice(p.tiling, p.staging, round, lanes, applies || reports, p.workspace);
-      mean = total.anchor + total.offset;
-      var = total.squared_deviations / fmaxf(total.count, 1);
+          ReduceSlice<V>(p.tiling, p.staging, round, LaneMoments<V>(p, share), applies || reports,
+                         p.workspace, [&] { PrefetchWhatFollows<V>(p, round, share); });
+      mean = total.Mean();
+      var = total.Variance();
       if (leads && reports) {
         buffers.mean[channel] = mean;
         buffers.var[channel] = var;
         buffers.count[channel] = total.count;
       }
     }
-    if (applies) {
-      WriteOutput<V>(p, share, {mean, scale * InverseDeviation(var, p.problem.epsilon), bias});
-    }
+    if (!applies) continue;
+    const Affine affine{mean, scale * InverseDeviation(var, p.problem.epsilon), bias};
+    Specialise<V>(
+        {p.problem.activation, buffers.residual != nullptr, V::kWholePackets && buffers.gate},
+        [&](const Epilogue& epilogue) BN_INLINE { WriteOutput<V>(p, share, affine, epilogue); },
+        Epilogue{Activation::kNone, false, false}, Epilogue{Activation::kRelu, false, false},
+        Epilogue{Activation::kRelu, true, true});
   }
 }
 

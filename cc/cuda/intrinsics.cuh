@@ -6,11 +6,14 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
+#include <utility>
 
 #include "cuda/check.h"
 #include "cuda/plan.h"
 
 #define BN_DEVICE __device__ __forceinline__
+#define BN_INLINE __attribute__((always_inline))
 #define BN_KERNEL __global__ __launch_bounds__(kMaxThreads, 1)
 #define BN_PARAMETER const __grid_constant__
 
@@ -28,8 +31,15 @@ BN_DEVICE char* SharedMemory() {
 
 BN_DEVICE void SyncBlock() { __syncthreads(); }
 
-// Only under a cooperative launch, which guarantees that all blocks are resident.
-BN_DEVICE void SyncGrid() { cooperative_groups::this_grid().sync(); }
+// Runs `meanwhile` between arriving and waiting. Only for a cooperative launch, which guarantees
+// that all blocks are resident.
+template <typename Meanwhile>
+BN_DEVICE void SyncGrid(Meanwhile meanwhile) {
+  const auto grid = cooperative_groups::this_grid();
+  auto token = grid.barrier_arrive();
+  meanwhile();
+  grid.barrier_wait(std::move(token));
+}
 
 // Swaps values between threads 2n and 2n + 1. The whole warp must call it.
 BN_DEVICE uint32_t SwapWithNeighbour(uint32_t value) { return __shfl_xor_sync(~0u, value, 1); }

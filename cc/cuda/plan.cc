@@ -1,7 +1,6 @@
 #include "cuda/plan.h"
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
 #include "cuda/cost.h"
@@ -14,6 +13,8 @@ constexpr int kWarpThreads = 32;
 constexpr int kGateWordBytes = 4;
 // Slices start on a whole byte of the gate.
 constexpr int kSliceAlignment = 8;
+// Slices and moves are counted in 32 bits, with room to run past the end.
+constexpr int64_t kMostCounted = 1 << 30;
 
 int64_t CeilDiv(int64_t n, int64_t d) { return (n + d - 1) / d; }
 
@@ -36,46 +37,71 @@ bool GranulesFit(const Work& work, int granule, int slice_channels) {
   return RowsPerRun(shape, granule) == 1 && slice_channels * shape.inner % granule == 0;
 }
 
+Access AccessOf(const Work& work, int granule) {
+  if (granule == 1) return Access::kElements;
+  if (work.masked) return Access::kMaskedPackets;
+  const bool rows = work.shape.inner == 1 && work.shape.channels % granule == 0;
+  return rows ? Access::kRows : Access::kPackets;
+}
+
+// The place `granules` into a slice. A negative count lies in front of it.
+Offset OffsetOf(const Tiling& tiling, int64_t granules) {
+  const int64_t rest = (granules % tiling.run_granules + tiling.run_granules) % tiling.run_granules;
+  const int64_t runs = (granules - rest) / tiling.run_granules;
+  const int64_t column = rest * tiling.granule;
+  return {runs * tiling.run_stride + column, runs * tiling.run_mask_stride + column, rest};
+}
+
 std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
   const Shape& shape = work.shape;
   const int granule = geometry.granule;
+  const int width = geometry.slice_channels;
   const int64_t rows_per_run = RowsPerRun(shape, granule);
-  Tiling tiling{};
-  tiling.channels = shape.channels;
-  tiling.slices_per_group = CeilDiv(shape.channels, geometry.slice_channels);
-  tiling.slices = shape.groups * tiling.slices_per_group;
-  tiling.group_elements = shape.outer * shape.channels * shape.inner;
-  tiling.slice_width = geometry.slice_channels * shape.inner;
-  tiling.run_stride = rows_per_run * shape.channels * shape.inner;
-  tiling.run_granules = rows_per_run * tiling.slice_width / granule;
-  tiling.slice_granules = shape.outer / rows_per_run * tiling.run_granules;
-  tiling.granule = granule;
+  const int64_t run_granules = rows_per_run * width * shape.inner / granule;
+  // A lane keeps its channel only if every move covers whole runs, and the block's reduction
+  // needs equally many threads for each channel.
+  const int64_t period = width == 1 ? 1 : std::lcm(run_granules, int64_t{width});
+  const int64_t slices_per_group = CeilDiv(shape.channels, width);
+  if (period > geometry.threads || shape.groups * slices_per_group > kMostCounted) {
+    return std::nullopt;
+  }
 
-  // With several channels, a lane keeps its own only if every move covers whole runs.
-  const bool one_channel = geometry.slice_channels == 1;
-  const int64_t period = one_channel ? 1 : tiling.run_granules;
-  if (period > geometry.threads || geometry.slice_channels > geometry.threads) return std::nullopt;
-  tiling.slice_channels = Divisor(geometry.slice_channels);
-  tiling.repeats = Divisor(one_channel ? 1 : static_cast<int>(shape.inner));
+  Tiling tiling{};
+  tiling.access = AccessOf(work, granule);
+  tiling.granule = granule;
+  tiling.channels = shape.channels;
+  tiling.group_elements = shape.outer * shape.channels * shape.inner;
+  tiling.group_mask_elements = shape.outer * shape.inner;
+  tiling.slice_width = width * shape.inner;
+  tiling.slices = static_cast<int>(shape.groups * slices_per_group);
+  tiling.slices_per_group = Divisor(static_cast<int>(slices_per_group));
+
+  tiling.run_granules = run_granules;
+  tiling.short_run = Divisor(static_cast<int>(std::min(run_granules, kMostCounted)));
+  tiling.run_stride = rows_per_run * shape.channels * shape.inner;
+  tiling.run_mask_stride = shape.inner;
+  tiling.gap = tiling.run_stride - run_granules * granule;
+
+  tiling.slice_channels = Divisor(width);
+  tiling.repeats = Divisor(width == 1 ? 1 : static_cast<int>(shape.inner));
   tiling.active_threads = static_cast<int>(geometry.threads / period * period);
 
+  const int64_t slice_granules = shape.outer / rows_per_run * run_granules;
+  const int64_t move_granules = int64_t{geometry.team_size} * tiling.active_threads;
+  const int64_t moves = CeilDiv(slice_granules, move_granules);
+  if (moves > kMostCounted) return std::nullopt;
+  const int moves_per_step = Lanes(work) / granule;
   tiling.team_size = geometry.team_size;
   tiling.teams = Divisor(geometry.teams);
-  tiling.rounds = CeilDiv(tiling.slices, geometry.teams);
-  tiling.span = int64_t{geometry.team_size} * tiling.active_threads;
-  const int64_t moves = CeilDiv(tiling.slice_granules, tiling.span);
-  if (moves > std::numeric_limits<int>::max() / 2) return std::nullopt;
+  tiling.rounds = static_cast<int>(CeilDiv(tiling.slices, geometry.teams));
   tiling.moves = static_cast<int>(moves);
-  tiling.steps = static_cast<int>(CeilDiv(moves, Lanes(work) / granule));
+  tiling.steps = static_cast<int>(CeilDiv(moves, moves_per_step));
+  tiling.idle_in_last_move = static_cast<int>(moves * move_granules - slice_granules);
 
-  const int64_t runs_per_move = tiling.span / tiling.run_granules;
-  tiling.move_run_granules = tiling.span % tiling.run_granules;
-  tiling.move_elements = runs_per_move * tiling.run_stride + tiling.move_run_granules * granule;
-  tiling.gap_elements = tiling.run_stride - tiling.run_granules * granule;
-
-  tiling.mask_group_elements = shape.outer * shape.inner;
-  tiling.mask_run_elements = shape.inner;
-  tiling.mask_move_elements = runs_per_move * shape.inner + tiling.move_run_granules * granule;
+  tiling.move = OffsetOf(tiling, move_granules);
+  tiling.first_move = OffsetOf(tiling, slice_granules - move_granules);
+  tiling.end_of_last_step =
+      OffsetOf(tiling, slice_granules - move_granules * tiling.steps * moves_per_step);
   return tiling;
 }
 
@@ -106,15 +132,20 @@ std::optional<Staging> MakeStaging(const Work& work, const Geometry& geometry, i
   return staging;
 }
 
-// Powers of two from the narrowest aligned slice upwards, then the whole row.
+// The narrowest aligned slice times 1, 2, 3, 4, 6, 8, 12, ..., then the whole row. The multiples of
+// three are for widths such as 96 and 144, and are left out where they do not divide.
 std::vector<int> SliceWidths(const Work& work, int granule) {
   const Shape& shape = work.shape;
   const int64_t alignment = granule == 1 ? 1 : kSliceAlignment;
+  const int narrowest = static_cast<int>(alignment / std::gcd(shape.inner, alignment));
   std::vector<int> widths;
-  const int64_t narrowest = alignment / std::gcd(shape.inner, alignment);
-  if (narrowest > 1 && shape.inner % granule == 0 && shape.channels > 1) widths.push_back(1);
-  for (int64_t width = narrowest; width < shape.channels && width <= kMaxThreads; width *= 2) {
-    widths.push_back(static_cast<int>(width));
+  const auto add = [&](int64_t width) {
+    if (width < shape.channels && width <= kMaxThreads) widths.push_back(static_cast<int>(width));
+  };
+  if (narrowest > 1) add(1);
+  for (int width = narrowest; width <= kMaxThreads; width *= 2) {
+    add(width);
+    if (shape.channels % (3 * width) == 0) add(3 * width);
   }
   if (shape.channels <= kMaxThreads) widths.push_back(static_cast<int>(shape.channels));
   return widths;

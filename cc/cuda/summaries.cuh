@@ -7,58 +7,51 @@
 
 namespace bn::cuda {
 
-// The mean is `anchor + offset`: two floats, so that a large mean is rounded only once.
+// Sums around a shift that stays close to the mean: three operations per element, and no
+// cancellation however large the mean is.
 struct alignas(kPacketBytes) Moments {
   float count;
-  float anchor;
-  float offset;
-  float squared_deviations;
-
-  // Chan's pairwise update, which only adds non-negative terms.
-  BN_DEVICE void Merge(const Moments& other) {
-    if (count == 0) anchor = other.anchor;
-    const float total = count + other.count;
-    const float distance = (other.anchor - anchor) + (other.offset - offset);
-    const float shift = distance * (count == 0 ? 1 : other.count * FastReciprocal(total));
-    if (other.count == 0) return;
-    offset += shift;
-    squared_deviations += fmaf(shift * count, distance, other.squared_deviations);
-    count = total;
-  }
-
-  // Moves the anchor onto the mean. An outlier left as the anchor would blur every later merge.
-  BN_DEVICE void Settle() {
-    const float mean = anchor + offset;
-    offset -= mean - anchor;
-    anchor = mean;
-  }
-};
-
-// One lane's sums around a shift that follows the mean: three operations per element, and no
-// cancellation however large the mean is.
-struct ShiftedSums {
   float shift;
   float sum;
   float squares;
 
+  // Leaves the count to the caller, who may keep one for all lanes.
   BN_DEVICE void Add(float x) {
     const float deviation = x - shift;
     sum += deviation;
     squares = fmaf(deviation, deviation, squares);
   }
 
-  BN_DEVICE void Recentre(float count, float reciprocal_count) {
-    const float mean = fmaf(sum, reciprocal_count, shift);
-    const float moved = mean - shift;
-    const float rest = fmaf(-count, moved, sum);
-    squares = fmaf(-moved, sum + rest, squares);
-    sum = rest;
-    shift = mean;
+  BN_DEVICE Moments Around(float new_shift) const {
+    const float distance = shift - new_shift;
+    const float new_sum = fmaf(count, distance, sum);
+    return {count, new_shift, new_sum, fmaf(distance, sum + new_sum, squares)};
   }
 
-  BN_DEVICE Moments ToMoments(float count, float reciprocal_count) const {
-    const float offset = sum * reciprocal_count;
-    return {count, shift, offset, Larger(fmaf(-offset, sum, squares), 0)};
+  BN_DEVICE float PerElement(float total) const { return total * FastReciprocal(fmaxf(count, 1)); }
+  BN_DEVICE float Mean() const { return shift + PerElement(sum); }
+  BN_DEVICE float Variance() const {
+    return Larger(fmaf(-PerElement(sum), sum, squares), 0) / fmaxf(count, 1);
+  }
+
+  // Finds the common mean first and sums around that, so an outlier in any part does no harm.
+  template <int kParts>
+  static BN_DEVICE Moments Merge(const Moments (&parts)[kParts]) {
+    Moments rough{};
+    // Starting from an actual value keeps a constant channel exact.
+    Unrolled<kParts>(
+        [&](int i) { rough.shift = parts[i].count > 0 ? parts[i].shift : rough.shift; });
+    Unrolled<kParts>([&](int i) {
+      rough.count += parts[i].count;
+      rough.sum += parts[i].Around(rough.shift).sum;
+    });
+    Moments total{rough.count, rough.Mean(), 0, 0};
+    Unrolled<kParts>([&](int i) {
+      const Moments part = parts[i].Around(total.shift);
+      total.sum += part.sum;
+      total.squares += part.squares;
+    });
+    return total;
   }
 };
 
@@ -66,11 +59,15 @@ struct alignas(8) GradientSums {
   float dz;
   float dz_times_deviation;
 
-  BN_DEVICE void Merge(const GradientSums& other) {
-    dz += other.dz;
-    dz_times_deviation += other.dz_times_deviation;
+  template <int kParts>
+  static BN_DEVICE GradientSums Merge(const GradientSums (&parts)[kParts]) {
+    GradientSums total{};
+    Unrolled<kParts>([&](int i) {
+      total.dz += parts[i].dz;
+      total.dz_times_deviation += parts[i].dz_times_deviation;
+    });
+    return total;
   }
-  BN_DEVICE void Settle() {}
 };
 
 }  // namespace bn::cuda

@@ -46,19 +46,40 @@ class Divisor {
   uint32_t multiplier_ = 1;
 };
 
-// A *granule* is what one memory access moves: a whole packet, or one element where alignment
-// forbids that. A team covers `span` consecutive granules of its slice in one *move*, so a step is
-// one move, or one move per lane.
+// How a thread reaches its elements. Each has its own kernels, because the cheaper ones would be
+// bound by their address arithmetic if they paid for the general case.
+enum class Access {
+  kRows,           // Channels last: a packet is neighbouring channels of one row.
+  kPackets,        // Whole packets in any other arrangement.
+  kMaskedPackets,  // The same with a mask.
+  kElements,       // One element at a time, where sizes or addresses forbid packets.
+};
+
+// A place in a slice, or the distance between two.
+struct Offset {
+  int64_t element;
+  int64_t mask_element;
+  int64_t granule_in_run;
+};
+
+// A *granule* is what one memory access moves: a packet, or an element. A team covers consecutive
+// granules of its slice in one *move*, so a step is one move, or one move per lane. Move 0 is the
+// end of the slice, which the kernel that produced x left in the L2 cache.
 struct Tiling {
+  Access access;
+  int granule;  // In elements.
   int64_t channels;
-  int64_t slices_per_group;
-  int64_t slices;
   int64_t group_elements;
-  int64_t slice_width;     // Elements between the starts of neighbouring slices.
-  int64_t run_stride;      // Elements between the starts of neighbouring runs.
-  int64_t run_granules;    // In a full slice. A group's last slice may be narrower.
-  int64_t slice_granules;  // Likewise.
-  int granule;             // In elements.
+  int64_t group_mask_elements;
+  int64_t slice_width;  // Elements between the starts of neighbouring slices.
+  int slices;
+  Divisor slices_per_group;
+
+  int64_t run_granules;  // In a full slice. A group's last slice may be narrower.
+  Divisor short_run;     // The same, cut off above any team's size.
+  int64_t run_stride;
+  int64_t run_mask_stride;
+  int64_t gap;  // Elements between the end of a run and the start of the next.
 
   // The lanes of a block form a row-major array [any, slice_channels, repeats].
   Divisor slice_channels;
@@ -67,19 +88,14 @@ struct Tiling {
 
   int team_size;
   Divisor teams;
-  int64_t rounds;
-  int64_t span;
+  int rounds;
   int moves;
   int steps;
+  int idle_in_last_move;  // The team's first threads, whose last move lies in front of the slice.
 
-  // What one move does to a thread's place, unless it also crosses the start of a run.
-  int64_t move_elements;
-  int64_t move_run_granules;
-  int64_t gap_elements;
-
-  int64_t mask_group_elements;
-  int64_t mask_run_elements;
-  int64_t mask_move_elements;
+  Offset move;
+  Offset first_move;  // Of the team's first thread, as is the next.
+  Offset end_of_last_step;
 };
 
 // One thread's part of one slice.
@@ -87,9 +103,9 @@ struct Share {
   int64_t slice_start;    // The slice's first element.
   int64_t first_channel;  // The slice's first index into per-channel values.
   int64_t mask_start;
-  int64_t first_granule;  // Of move 0, counted within the slice.
-  int channels;           // Zero if the team has no slice in this round.
-  int moves;              // Moves below this touch memory.
+  int index_in_team;
+  int channels;  // Zero if the team has no slice in this round.
+  int moves;     // Moves below this touch memory.
 };
 
 BN_HOST_DEVICE int TeamOf(const Tiling& tiling, int block) { return tiling.teams.Remainder(block); }
@@ -98,83 +114,75 @@ BN_HOST_DEVICE int RankInTeam(const Tiling& tiling, int block) {
   return tiling.teams.Quotient(block);
 }
 
-// A lane's index among all the lanes of its block.
-BN_HOST_DEVICE int LaneIndex(const Tiling& tiling, int thread, int lane) {
-  return tiling.granule == 1 ? lane * tiling.active_threads + thread
-                             : thread * tiling.granule + lane;
+// The channel, within the slice, of a thread's lane.
+BN_HOST_DEVICE int ChannelOf(const Tiling& tiling, int thread, int lane) {
+  const int index = tiling.granule == 1 ? thread : thread * tiling.granule + lane;
+  return tiling.slice_channels.Remainder(tiling.repeats.Quotient(index));
 }
 
-BN_HOST_DEVICE int ChannelOf(const Tiling& tiling, int lane_index) {
-  return tiling.slice_channels.Remainder(tiling.repeats.Quotient(lane_index));
-}
-
-// Move 0 is the end of the slice: the kernel that produced x left that part in the L2 cache.
-BN_HOST_DEVICE Share ShareOf(const Tiling& tiling, int64_t round, int block, int thread) {
-  const int64_t slice = round * tiling.teams.value() + TeamOf(tiling, block);
-  const int64_t group = slice / tiling.slices_per_group;
-  const int64_t slice_in_group = slice - group * tiling.slices_per_group;
+BN_HOST_DEVICE Share ShareOf(const Tiling& tiling, int round, int block, int thread) {
+  const int slice = round * tiling.teams.value() + TeamOf(tiling, block);
+  const int group = tiling.slices_per_group.Quotient(slice);
+  const int64_t slice_in_group = tiling.slices_per_group.Remainder(slice);
   const int width = tiling.slice_channels.value();
   const int64_t channels_left = tiling.channels - slice_in_group * width;
 
   Share share;
   share.slice_start = group * tiling.group_elements + slice_in_group * tiling.slice_width;
   share.first_channel = group * tiling.channels + slice_in_group * width;
-  share.mask_start = group * tiling.mask_group_elements;
-  share.first_granule = tiling.slice_granules - tiling.span +
-                        RankInTeam(tiling, block) * tiling.active_threads + thread;
+  share.mask_start = group * tiling.group_mask_elements;
+  share.index_in_team = RankInTeam(tiling, block) * tiling.active_threads + thread;
   share.channels = channels_left < width ? static_cast<int>(channels_left) : width;
   if (slice >= tiling.slices) share.channels = 0;
-
-  const bool last_move_outside = share.first_granule < (tiling.moves - 1) * tiling.span;
-  const bool active = thread < tiling.active_threads &&
-                      ChannelOf(tiling, LaneIndex(tiling, thread, 0)) < share.channels;
-  share.moves = active ? tiling.moves - last_move_outside : 0;
+  const bool active =
+      thread < tiling.active_threads && ChannelOf(tiling, thread, 0) < share.channels;
+  share.moves = active ? tiling.moves - (share.index_in_team < tiling.idle_in_last_move) : 0;
   return share;
 }
 
-// A thread's place in x at one move. It goes from move to move without dividing.
+// A thread's place in x at one move. With `kWholeRuns`, every move is known to cover whole runs.
+template <bool kWholeRuns>
 class Cursor {
  public:
-  BN_HOST_DEVICE Cursor(const Tiling& tiling, const Share& share, int move) {
-    const int64_t granule = share.first_granule - move * tiling.span;
-    // Rounded down, because a walk may start in front of the slice and move into it.
-    const int64_t magnitude = granule < 0 ? tiling.run_granules - 1 - granule : granule;
-    const int64_t run = (granule < 0 ? -1 : 1) * (magnitude / tiling.run_granules);
-    place_in_run_ = granule - run * tiling.run_granules;
-    const int64_t column = place_in_run_ * tiling.granule;
-    element_ = share.slice_start + run * tiling.run_stride + column;
+  // `origin` is where the team's first thread is.
+  BN_HOST_DEVICE Cursor(const Tiling& tiling, const Share& share, const Offset& origin) {
+    const int runs = tiling.short_run.Quotient(share.index_in_team);
+    const int granules = tiling.short_run.Remainder(share.index_in_team);
+    const int column = granules * tiling.granule;
     const bool one_channel = tiling.slice_channels.value() == 1;
-    mask_element_ = share.mask_start + run * tiling.mask_run_elements +
-                    (one_channel ? column : tiling.repeats.Remainder(static_cast<int>(column)));
+    place_ = {share.slice_start + origin.element, share.mask_start + origin.mask_element,
+              origin.granule_in_run};
+    Add(tiling,
+        {runs * tiling.run_stride + column,
+         runs * tiling.run_mask_stride + (one_channel ? column : tiling.repeats.Remainder(column)),
+         granules});
   }
 
-  BN_HOST_DEVICE int64_t element() const { return element_; }
-  BN_HOST_DEVICE int64_t mask_element() const { return mask_element_; }
+  BN_HOST_DEVICE int64_t element() const { return place_.element; }
+  BN_HOST_DEVICE int64_t mask_element() const { return place_.mask_element; }
+
+  BN_HOST_DEVICE void ToPreviousMove(const Tiling& tiling) { Add(tiling, tiling.move); }
 
   BN_HOST_DEVICE void ToNextMove(const Tiling& tiling) {
-    element_ -= tiling.move_elements;
-    mask_element_ -= tiling.mask_move_elements;
-    place_in_run_ -= tiling.move_run_granules;
-    if (place_in_run_ < 0) {
-      place_in_run_ += tiling.run_granules;
-      element_ -= tiling.gap_elements;
-    }
-  }
-
-  BN_HOST_DEVICE void ToPreviousMove(const Tiling& tiling) {
-    element_ += tiling.move_elements;
-    mask_element_ += tiling.mask_move_elements;
-    place_in_run_ += tiling.move_run_granules;
-    if (place_in_run_ >= tiling.run_granules) {
-      place_in_run_ -= tiling.run_granules;
-      element_ += tiling.gap_elements;
-    }
+    place_.element -= tiling.move.element;
+    place_.mask_element -= tiling.move.mask_element;
+    place_.granule_in_run -= tiling.move.granule_in_run;
+    if (kWholeRuns || place_.granule_in_run >= 0) return;
+    place_.granule_in_run += tiling.run_granules;
+    place_.element -= tiling.gap;
   }
 
  private:
-  int64_t element_;
-  int64_t mask_element_;
-  int64_t place_in_run_;
+  BN_HOST_DEVICE void Add(const Tiling& tiling, const Offset& distance) {
+    place_.element += distance.element;
+    place_.mask_element += distance.mask_element;
+    place_.granule_in_run += distance.granule_in_run;
+    if (kWholeRuns || place_.granule_in_run < tiling.run_granules) return;
+    place_.granule_in_run -= tiling.run_granules;
+    place_.element += tiling.gap;
+  }
+
+  Offset place_;
 };
 
 // How a block uses its shared memory. A *slot* holds one step's packets of the tensors that both

@@ -8,15 +8,14 @@
 
 namespace bn::cuda {
 
-enum class Access { kPackets, kMaskedPackets, kElements };
-
 // What a kernel is compiled for. Everything else is decided at run time.
 template <typename ElementType, Access kAccess>
 struct Variant {
   using Type = ElementType;
   static constexpr int kLanes = kLanesOf<Type>;
   static constexpr bool kWholePackets = kAccess != Access::kElements;
-  static constexpr bool kEveryLaneCounts = kAccess == Access::kPackets;
+  static constexpr bool kRows = kAccess == Access::kRows;
+  static constexpr bool kEveryLaneCounts = kRows || kAccess == Access::kPackets;
   static constexpr int kMovesPerStep = kWholePackets ? 1 : kLanes;
 };
 
@@ -28,7 +27,7 @@ class Place {
   static constexpr uint32_t kAllLanes = (1u << V::kLanes) - 1;
 
  public:
-  BN_DEVICE void SetMove(int index, const Cursor& cursor, bool inside) {
+  BN_DEVICE void SetMove(int index, const Cursor<V::kRows>& cursor, bool inside) {
     elements_[index] = cursor.element();
     mask_elements_[index] = cursor.mask_element();
     inside_ |= inside ? 1u << index : 0;
@@ -78,7 +77,7 @@ class Place {
     if (V::kEveryLaneCounts || mask == nullptr) return FilledLanes();
     uint32_t counted = 0;
     if constexpr (V::kWholePackets) {
-      if (tiling.mask_run_elements == 1) return mask[mask_elements_[0]] ? kAllLanes : 0;
+      if (tiling.run_mask_stride == 1) return mask[mask_elements_[0]] ? kAllLanes : 0;
       const auto* words = reinterpret_cast<const uint32_t*>(mask + mask_elements_[0]);
       Unrolled<V::kLanes>(
           [&](int lane) { counted |= words[lane / 4] & (0xffu << lane % 4 * 8) ? 1u << lane : 0; });
@@ -106,7 +105,7 @@ class Walk {
  public:
   BN_DEVICE Walk(const Tiling& tiling, const Share& share)
       : tiling_(tiling),
-        cursor_(tiling, share, kOutward ? 0 : tiling.steps * V::kMovesPerStep - 1),
+        cursor_(tiling, share, kOutward ? tiling.first_move : tiling.end_of_last_step),
         moves_(share.moves) {}
 
   static BN_DEVICE int StepAt(const Tiling& tiling, int turn) {
@@ -126,7 +125,7 @@ class Walk {
 
  private:
   const Tiling& tiling_;
-  Cursor cursor_;
+  Cursor<V::kRows> cursor_;
   int moves_;
 };
 

@@ -9,6 +9,7 @@
 #include "grid.h"
 
 #define BN_DEVICE inline
+#define BN_INLINE
 #define BN_KERNEL
 #define BN_PARAMETER const
 
@@ -21,8 +22,13 @@ using emulator::GridBlocks;
 using emulator::SharedMemory;
 using emulator::SwapWithNeighbour;
 using emulator::SyncBlock;
-using emulator::SyncGrid;
 using emulator::ThreadIndex;
+
+template <typename Meanwhile>
+void SyncGrid(Meanwhile meanwhile) {
+  meanwhile();
+  emulator::SyncGrid();
+}
 
 struct CachePolicy {
   static CachePolicy Keep() { return {}; }
