@@ -16,6 +16,7 @@ from jax.interpreters import ad
 
 from jax_cudnn_bn import _collectives, _compat, _layout, _passes, _primitives, _select
 from jax_cudnn_bn._backends import xla
+from jax_cudnn_bn._backends.interface import Pass
 from jax_cudnn_bn._collectives import Replicas
 from jax_cudnn_bn._options import (
     COTANGENTS,
@@ -33,38 +34,43 @@ from jax_cudnn_bn._primitives import Operation
 from jax_cudnn_bn._problem import Problem
 
 
-def for_backward(problem: Problem, options: Options) -> Options:
+def for_backward(pass_: Pass, problem: Problem, options: Options) -> Options:
     """The options of a forward pass that saves what its backward pass will need."""
     options = options.replace(differentiated=True)
     if problem.residual and problem.activation in ("relu", "relu6"):
         options = options.replace(gate_axis=_layout.choose_gate_axis(problem, options))
     is_sized = all(isinstance(size, int) and size > 0 for size in problem.shape)
-    if options.training and is_sized and _select.cudnn_is_candidate(options):
+    if pass_ == "forward" and is_sized and _select.cudnn_is_candidate(options):
         cudnn: Any = _select.backend("cudnn")
         seen = _layout.Handover.of(problem, options).problem
         options = options.replace(reserve_bytes=cudnn.reserve_bytes(seen))
     return options
 
 
-def _forward(operation: Operation, options: Options, arrays: Arrays) -> tuple[Arrays, Arrays]:
-    results = operation(arrays, options)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _tied_to_backward(frozen: bool, options: Options, arrays: Arrays, results: Arrays) -> Arrays:
+    """y, out of the `results` that a forward pass has computed from `arrays`."""
+    return only(results, *OUTPUTS)
+
+
+def _save(frozen: bool, options: Options, arrays: Arrays, results: Arrays) -> tuple[Arrays, Arrays]:
     saved = arrays if options.activation == "silu" else without(arrays, "residual")
-    saved = saved | only(results, *STATS, "gate", "reserve")
+    saved = saved | only(results, *STATS, "gate")
     if "reserve" in results:
-        saved["y"] = results["y"]
-    return without(results, "gate", "reserve"), saved
+        saved |= only(results, "y", "reserve")
+    return only(results, *OUTPUTS), saved
 
 
 def _backward(
-    operation: Operation, options: Options, saved: Arrays, cotangents: Arrays
-) -> tuple[dict[str, jax.Array | None]]:
+    frozen: bool, options: Options, saved: Arrays, cotangents: Arrays
+) -> tuple[dict[str, jax.Array | None], None]:
     arrays = saved | dict(zip(COTANGENTS, only(cotangents, *OUTPUTS).values(), strict=False))
-    if operation is _primitives.forward:
-        results = _primitives.backward(arrays, options)
-    else:
-        results = _frozen_backward(arrays, options)
+    results = (_frozen_backward if frozen else _primitives.backward)(arrays, options)
     gradients = {name.removeprefix("d"): array for name, array in results.items()}
-    return (gradients | dict.fromkeys(only(saved, "mask")),)
+    return gradients | dict.fromkeys(only(saved, "mask")), None
+
+
+_tied_to_backward.defvjp(_save, _backward)
 
 
 def _frozen_backward(arrays: Arrays, options: Options) -> Arrays:
@@ -83,20 +89,10 @@ def _frozen_backward(arrays: Arrays, options: Options) -> Arrays:
     }
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _on_kernels(operation: Operation, options: Options, arrays: Arrays) -> Arrays:
-    return _forward(operation, options, arrays)[0]
-
-
-_on_kernels.defvjp(_forward, _backward)
-
-
-def _partial_jvp(
-    function: Callable[[Arrays], Arrays], arrays: Arrays, tangents: Arrays
-) -> tuple[Arrays, Arrays]:
+def _tangents_of(function: Callable[[Arrays], Arrays], arrays: Arrays, tangents: Arrays) -> Arrays:
     """`jax.jvp` in just those arrays that have a tangent."""
     moving = only(arrays, *tangents)
-    return jax.jvp(lambda moving: function(arrays | moving), (moving,), (tangents,))
+    return jax.jvp(lambda moving: function(arrays | moving), (moving,), (tangents,))[1]
 
 
 def _stats_tangents(arrays: Arrays, tangents: Arrays, options: Options) -> Arrays:
@@ -124,17 +120,12 @@ def _linearised_moments(options: Options, arrays: Arrays, dx: jax.Array) -> Arra
 def _jvp_by_kernels(
     operation: Operation, arrays: Arrays, tangents: Arrays, options: Options
 ) -> tuple[Arrays, Arrays]:
-    training = operation is _primitives.training
-    function = functools.partial(
-        _on_kernels,
-        _primitives.forward if training else _primitives.normalise,
-        for_backward(options.problem(arrays), options),
-    )
-    results, result_tangents = _partial_jvp(function, arrays, tangents)
-    result_tangents = only(result_tangents, *OUTPUTS)
-    if training:
-        result_tangents |= _stats_tangents(arrays | results, tangents, options)
-    return results, result_tangents
+    frozen = operation is _primitives.inference
+    options = for_backward(operation.pass_, options.problem(arrays), options)
+    results = (_primitives.normalise if frozen else _primitives.forward)(arrays, options)
+    tied = functools.partial(_tied_to_backward, frozen, options, results=results)
+    stats_tangents = {} if frozen else _stats_tangents(arrays | results, tangents, options)
+    return results, _tangents_of(tied, arrays, tangents) | stats_tangents
 
 
 def _jvp_by_formula(
@@ -154,8 +145,7 @@ def _jvp_by_formula(
     replicas = Replicas(options.axis_names, options.axis_index_groups)
     site = _passes.Site(platform="any", replicas=replicas, partitioned=True)
     formula = functools.partial(_passes.run, pass_, options=plain, site=site)
-    _, result_tangents = _partial_jvp(formula, arrays, tangents | stats_tangents)
-    return results, result_tangents | stats_tangents
+    return results, _tangents_of(formula, arrays, tangents | stats_tangents) | stats_tangents
 
 
 def _rule(

@@ -1,4 +1,4 @@
-"""vmap rules. The mapped axis becomes a group axis of the same kernels, or joins their reduction."""
+"""vmap rules. The mapped axis becomes a group axis of the kernels, or joins their reduction."""
 
 import dataclasses
 import functools

@@ -99,7 +99,8 @@ def _describe(given: dict[str, Any], **keywords: Any) -> tuple[Problem, Options]
 
     def prepare(given: dict[str, Any]) -> None:
         arrays, options = _arguments.prepare(given, **keywords)
-        options = _autodiff.for_backward(options.problem(arrays), options)
+        first: Pass = "forward" if options.training else "normalise"
+        options = _autodiff.for_backward(first, options.problem(arrays), options)
         found.append((options.problem(arrays), options))
 
     jax.eval_shape(prepare, given)

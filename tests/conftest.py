@@ -10,7 +10,8 @@ import jax
 import pytest
 
 import jax_cudnn_bn as bn
-from tests import emulator, harness
+from jax_cudnn_bn import _extension
+from tests import emulator, harness, mock_cudnn
 
 jax.config.update("jax_num_cpu_devices", harness.HOST_DEVICES)
 if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
@@ -22,24 +23,37 @@ def pytest_addoption(parser):
     parser.addoption("--property-cases", type=int, default=30, help="random cases per backend")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "extension: needs the native extension, but no GPU")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not harness.has_gpu():
-        if item.config.getoption("--require-gpu"):
-            pytest.fail("--require-gpu was given, but JAX sees no NVIDIA GPU", pytrace=False)
-        pytest.skip("needs an NVIDIA GPU")
+        lack = "JAX sees no NVIDIA GPU"
+    elif item.get_closest_marker("extension") and _extension.failure():
+        lack = _extension.failure()
+    else:
+        return
+    if item.config.getoption("--require-gpu"):
+        pytest.fail(f"--require-gpu was given, but {lack}", pytrace=False)
+    pytest.skip(lack)
+
+
+def _stand_in(name):
+    if name == "xla" or harness.has_gpu():
+        return contextlib.nullcontext()
+    return emulator.cuda_on_cpu() if name == "cuda" else mock_cudnn.cudnn_on_cpu()
 
 
 @contextlib.contextmanager
 def _running_on(name):
-    emulated = name == "cuda" and not harness.has_gpu()
-    with emulator.cuda_on_cpu() if emulated else contextlib.nullcontext():
-        with bn.config.override(implementation=name):
-            yield name
+    with _stand_in(name), bn.config.override(implementation=name):
+        yield name
 
 
-@pytest.fixture(params=["xla", "cuda", pytest.param("cudnn", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["xla", "cuda", pytest.param("cudnn", marks=pytest.mark.extension)])
 def backend(request):
-    """Each backend in turn, as the `implementation` setting. Without a GPU, `cuda` is emulated."""
+    """Each backend in turn, as the `implementation` setting. Without a GPU, on its stand-in."""
     with _running_on(request.param) as name:
         yield name
 
@@ -63,3 +77,10 @@ def host_kernels():
     """Makes the host devices the default, and lets `auto` take the emulated kernels there."""
     with emulator.cuda_on_cpu(), jax.default_device(jax.devices("cpu")[0]):
         yield jax.devices("cpu")
+
+
+@pytest.fixture
+def all_backends():
+    """Lets `auto` choose among all three backends."""
+    with _stand_in("cuda"), _stand_in("cudnn"):
+        yield

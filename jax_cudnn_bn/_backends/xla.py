@@ -14,7 +14,7 @@ from jax_cudnn_bn import _gate
 from jax_cudnn_bn._backends.interface import GradientSums, Inputs, Pass, Saved, Stats
 from jax_cudnn_bn._problem import Problem
 
-_ACTIVATIONS = {"relu": jax.nn.relu, "relu6": jax.nn.relu6, "silu": jax.nn.silu}
+ACTIVATIONS = {"relu": jax.nn.relu, "relu6": jax.nn.relu6, "silu": jax.nn.silu}
 
 # The mean of any sixteenth of a channel lies within four deviations of the whole channel's, so
 # sums about it lose at most four bits to cancellation, whatever the data.
@@ -63,7 +63,7 @@ def normalise(
     problem: Problem, inputs: Inputs, mean: jax.Array, var: jax.Array
 ) -> tuple[jax.Array, Saved]:
     z = _pre_activation(problem, inputs, mean, var)
-    y = z if problem.activation is None else _ACTIVATIONS[problem.activation](z)
+    y = z if problem.activation is None else ACTIVATIONS[problem.activation](z)
     if problem.gate_axis is None:
         return y, Saved()
     return y, Saved(gate=_gate.pack(_gate.is_open(z, problem.activation), problem.gate_axis))
@@ -77,7 +77,7 @@ def gradient_sums(
     saved: Saved,
     dys: tuple[jax.Array, ...],
 ) -> GradientSums:
-    dz = _through_activation(problem, inputs, mean, var, saved.gate, dys)
+    dz = through_activation(problem, inputs, mean, var, saved.gate, dys)
     dscale = _sum(problem, dz * _centred(problem, inputs, mean)) * inverse_deviation(problem, var)
     return GradientSums(dscale, _sum(problem, dz), dz if problem.residual else None)
 
@@ -104,7 +104,7 @@ def frozen_input_gradient(
 ) -> jax.Array:
     """dx when the statistics do not depend on x."""
     if dresidual is None:
-        dz = _through_activation(problem, inputs, mean, var, None, dys)
+        dz = through_activation(problem, inputs, mean, var, None, dys)
     else:
         dz = dresidual.astype(problem.stats_dtype)
     return _readable(dz * _spread(problem, inputs.scale * inverse_deviation(problem, var)), inputs)
@@ -185,7 +185,7 @@ def _pre_activation(problem: Problem, inputs: Inputs, mean: jax.Array, var: jax.
     return z if inputs.residual is None else z + inputs.residual.astype(z.dtype)
 
 
-def _through_activation(
+def through_activation(
     problem: Problem,
     inputs: Inputs,
     mean: jax.Array,
