@@ -1,5 +1,6 @@
 """cuDNN's batch-norm calls. Whatever they cannot fuse is applied around them."""
 
+import dataclasses
 import math
 from typing import Any, NoReturn
 
@@ -8,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn_bn import _extension, _gate
-from jax_cudnn_bn._backends.cudnn_plan import Plan, training_plan
+from jax_cudnn_bn._backends import xla
+from jax_cudnn_bn._backends.cudnn_plan import Fusion, Plan, training_plan
 from jax_cudnn_bn._backends.interface import GradientSums, Inputs, Pass, Saved, Stats
 from jax_cudnn_bn._problem import Problem
 
 _MAX_ELEMENTS = 2**31 - 1
-_ACTIVATIONS = {None: lambda z: z, "relu": jax.nn.relu, "relu6": jax.nn.relu6, "silu": jax.nn.silu}
 _NO_SPLIT = "cuDNN cannot stop between the statistics and their use"
 
 
@@ -59,22 +60,24 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[jax.Array, Stats, Saved]:
 
     y = plan.unfold(y, problem.shape)
     stats = _stats(problem, mean, unbiased_var=running[0])
-    if plan.fusion != "none":
-        return y, stats, Saved(_packed_gate(problem, y), y, reserve)
-    y, saved = _finish(problem, inputs, stats.mean, stats.var, y)
-    return y, stats, saved
+    if plan.fusion == "none":
+        y, saved = _finish(problem, inputs, stats.mean, stats.var, y)
+        return y, stats, saved
+    gate = None if problem.gate_axis is None else _gate.pack(y > 0, problem.gate_axis)
+    return y, stats, Saved(gate, y, reserve)
 
 
 def backward(
     problem: Problem, inputs: Inputs, stats: Stats, saved: Saved, dys: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, GradientSums]:
     plan = training_plan(problem)
-    dy = dys[0] if len(dys) == 1 else dys[0] + dys[1]
+    fusion: Fusion
     if saved.reserve is not None and saved.y is not None and plan.fusion != "none":
         fusion, state = plan.fusion, [saved.reserve, plan.fold(saved.y)]
+        dy = sum(dys[1:], dys[0])
     else:
-        fusion, state = "none", [_inverse_deviation(problem, stats.var).ravel()]
-        dy = _through_activation(problem, inputs, stats, saved, dy)
+        fusion, state = "none", [xla.inverse_deviation(problem, stats.var).ravel()]
+        dy = _through_activation(problem, inputs, stats, saved, dys)
 
     x, scale, bias = plan.fold(inputs.x), inputs.scale.ravel(), inputs.bias.ravel()
     results = [_like(x), _like(scale), _like(scale), _bytes(plan.workspace_bytes)]
@@ -132,7 +135,7 @@ def _bytes(size: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((size,), np.uint8)
 
 
-def _attributes(problem: Problem, plan: Plan, fusion: str) -> dict[str, Any]:
+def _attributes(problem: Problem, plan: Plan, fusion: Fusion) -> dict[str, Any]:
     return {"epsilon": np.float64(problem.epsilon), "mode": plan.algorithm, "fusion": fusion}
 
 
@@ -144,46 +147,25 @@ def _stats(problem: Problem, mean: jax.Array, unbiased_var: jax.Array) -> Stats:
     return Stats(*(array.reshape(problem.stats_shape) for array in (mean, var, size)))
 
 
-def _inverse_deviation(problem: Problem, var: jax.Array) -> jax.Array:
-    return jax.lax.rsqrt(var + problem.epsilon)
-
-
-def _pre_activation(problem: Problem, inputs: Inputs, mean: jax.Array, var: jax.Array) -> jax.Array:
-    """From x, because cuDNN's output is rounded to x's type, which can move it across a kink."""
-
-    def spread(array: jax.Array) -> jax.Array:
-        return jnp.expand_dims(array, problem.reduced_axes)
-
-    gain = inputs.scale * _inverse_deviation(problem, var)
-    z = (inputs.x.astype(problem.stats_dtype) - spread(mean)) * spread(gain) + spread(inputs.bias)
-    return z if inputs.residual is None else z + inputs.residual.astype(z.dtype)
-
-
-def _packed_gate(problem: Problem, value: jax.Array) -> jax.Array | None:
-    if problem.gate_axis is None:
-        return None
-    return _gate.pack(_gate.is_open(value, problem.activation), problem.gate_axis)
-
-
 def _finish(
     problem: Problem, inputs: Inputs, mean: jax.Array, var: jax.Array, normalised: jax.Array
 ) -> tuple[jax.Array, Saved]:
     """Applies the residual and activation to the result of a plain call."""
-    z = normalised.astype(problem.stats_dtype)
+    y = normalised.astype(problem.stats_dtype)
     if inputs.residual is not None:
-        z += inputs.residual.astype(z.dtype)
-    y = _ACTIVATIONS[problem.activation](z).astype(problem.dtype)
-    return y, Saved(_packed_gate(problem, _pre_activation(problem, inputs, mean, var)))
+        y += inputs.residual.astype(y.dtype)
+    if problem.activation is not None:
+        y = getattr(jax.nn, problem.activation)(y)
+    # The gate comes from x, because rounding cuDNN's output can move it across a kink.
+    _, saved = xla.normalise(problem, inputs, mean, var)
+    return y.astype(problem.dtype), saved
 
 
 def _through_activation(
-    problem: Problem, inputs: Inputs, stats: Stats, saved: Saved, dy: jax.Array
+    problem: Problem, inputs: Inputs, stats: Stats, saved: Saved, dys: tuple[jax.Array, ...]
 ) -> jax.Array:
-    if problem.activation is None:
-        return dy
-    if saved.gate is not None and problem.gate_axis is not None:
-        is_open = _gate.unpack(saved.gate, problem.gate_axis, problem.shape[problem.gate_axis])
-        return jnp.where(is_open, dy, 0)
-    z = _pre_activation(problem, inputs, stats.mean, stats.var)
-    _, pullback = jax.vjp(_ACTIVATIONS[problem.activation], z)
-    return pullback(dy.astype(z.dtype))[0].astype(dy.dtype)
+    """The cotangent of the activation's input, which is also that of a residual."""
+    with_residual = dataclasses.replace(problem, residual=True)
+    dz = xla.gradient_sums(with_residual, inputs, stats.mean, stats.var, saved, dys).dresidual
+    assert dz is not None
+    return dz.astype(problem.dtype)
