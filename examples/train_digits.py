@@ -55,7 +55,7 @@ def load() -> tuple[Digits, Digits]:
 class ResNet(nn.Module):
     """An ordinary Linen model: the adds and ReLUs stand outside the batch norms."""
 
-    batch_norm: type[nn.BatchNorm] = BatchNorm
+    batch_norm: Callable[..., nn.Module] = BatchNorm
     dtype: Any = jnp.float32
 
     @nn.compact
@@ -132,11 +132,17 @@ def kernel_calls(compiled: jax.stages.Compiled) -> collections.Counter[str]:
     return collections.Counter(re.findall(pattern, compiled.as_text() or ""))
 
 
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, but is {text}")
+    return int(text)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Train a small ResNet on handwritten digits.")
     parser.add_argument("--implementation", choices=["auto", "cuda", "cudnn", "xla"])
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--epochs", type=int, default=12)
+    parser.add_argument("--epochs", type=positive, default=12)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--min-accuracy", type=float, default=0.97, help="fail below this")
     parser.add_argument(
@@ -144,10 +150,7 @@ def parse_arguments() -> argparse.Namespace:
         action="store_true",
         help="fail unless the compiled step holds this package's custom calls",
     )
-    arguments = parser.parse_args()
-    if arguments.epochs < 1:
-        parser.error(f"--epochs must be at least 1, but is {arguments.epochs}")
-    return arguments
+    return parser.parse_args()
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -6,11 +6,14 @@ differentiated, batched and partitioned like any other code.
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 
+from jax_cudnn_bn._fuse import calls
 from jax_cudnn_bn._fuse.report import FusedCall, FusionReport
 from jax_cudnn_bn._fuse.rewrite import rewrite
 
@@ -46,6 +49,12 @@ def fuse(fn: Callable[P, R_co]) -> Fused[P, R_co]:
 
     def fused(*args: Any, **kwargs: Any) -> Any:
         traced, assemble = _trace(fn, args, kwargs)
+        if calls.is_differentiated(traced.jaxpr):
+            warnings.warn(
+                "fuse got a function that is already differentiated, and has no effect on it. "
+                "Fuse the model, and differentiate that: jax.grad(fuse(fn)).",
+                stacklevel=2,
+            )
         jaxpr, _ = rewrite(traced.jaxpr)
         return assemble(jax.core.eval_jaxpr(jaxpr, traced.consts))
 
@@ -83,7 +92,8 @@ def _trace(
         return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
     def assemble(values: list[Any]) -> Any:
-        rest = iter(values)
+        # A jaxpr returns its constants as Python or NumPy values.
+        rest = map(jnp.asarray, values)
         return tree.unflatten(next(rest) if leaf is computed else leaf for leaf in static)
 
     try:

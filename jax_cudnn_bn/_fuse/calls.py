@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jax_cudnn_bn import _primitives
 from jax_cudnn_bn._options import Options
@@ -12,6 +12,19 @@ from jax_cudnn_bn._problem import Activation
 
 def is_call(eqn: JaxprEqn) -> bool:
     return eqn.primitive in (_primitives.training, _primitives.inference)
+
+
+def is_differentiated(jaxpr: Any) -> bool:
+    """Whether a jaxpr has batch norms, and `jax.grad` has already split them all into passes."""
+    return not has_call_inside(jaxpr) and _has_backward_pass(jaxpr)
+
+
+def _has_backward_pass(jaxpr: Any) -> bool:
+    return any(
+        eqn.primitive is _primitives.backward
+        or any(map(_has_backward_pass, jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
 
 
 def holds_call(eqn: JaxprEqn) -> bool:

@@ -1,5 +1,7 @@
 """Applies the patterns to a jaxpr and to those nested in it."""
 
+import os
+import pathlib
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,6 +16,9 @@ from jax_cudnn_bn._fuse.report import FusedCall
 
 T = TypeVar("T")
 Rewritten = tuple[Any, tuple[FusedCall, ...]]
+
+# A report should point at the user's call, not at this package's insides.
+source_info_util.register_exclusion(f"{pathlib.Path(__file__).parents[1]}{os.sep}")
 
 # Patterns that look at a call's readers, and so run once every tail is absorbed.
 _LATE_PATTERNS = (patterns.close_end, patterns.split_cotangent)

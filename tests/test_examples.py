@@ -1,0 +1,47 @@
+"""Runs the examples as a user would."""
+
+import re
+
+import pytest
+
+from tests import harness
+
+
+def start(script, *arguments):
+    return harness.start_python(f"examples/{script}.py", *arguments, PYTHONPATH=str(harness.ROOT))
+
+
+def accuracies(output):
+    return [float(text) for text in re.findall(r"accuracy ([\d.]+)%", output)]
+
+
+def test_the_demo_reaches_its_accuracy():
+    output = harness.output_of(start("train_digits", "--epochs", 6, "--implementation", "xla"))
+    assert "batch norm backend: xla" in output
+    assert accuracies(output)[-1] >= 97
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cuda", "cudnn"])
+def test_the_demo_reaches_its_accuracy_on_the_kernels(name):
+    output = harness.output_of(start("train_digits", "--implementation", name, "--require-kernels"))
+    assert re.search(rf"batch norm backend: {name} \(\d+ custom calls\)\n", output)
+    assert accuracies(output)[-1] >= 97
+
+
+def test_the_demo_can_insist_on_kernels():
+    process = start("train_digits", "--implementation", "xla", "--require-kernels")
+    with pytest.raises(AssertionError, match="holds no custom call"):
+        harness.output_of(process)
+
+
+def test_both_ways_of_data_parallelism_learn_alike():
+    output = harness.output_of(start("data_parallel", "--epochs", 3))
+    with_jit, with_shard_map = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert with_shard_map == pytest.approx(with_jit, rel=0.05)
+    assert min(accuracies(output)) > 85
+
+
+def test_every_member_of_the_ensemble_learns():
+    output = harness.output_of(start("ensemble", "--members", 2, "--epochs", 3))
+    assert len(accuracies(output)) == 3 and min(accuracies(output)) > 85

@@ -1,0 +1,216 @@
+"""`fuse` around and inside JAX's transformations."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.nn import relu, relu6, silu
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jax_cudnn_bn as bn
+from jax_cudnn_bn.linen import BatchNorm
+from tests import harness
+from tests.fuse_cases import R, X, absorbed, check, norm, traced_options
+from tests.layer_cases import assert_same, normal, with_gradients
+
+
+def block(x, r, **options):
+    return relu(norm(x, **options) + r)
+
+
+def scanned(body):
+    return lambda x, r: lax.scan(lambda carry, _: (body(carry, r), None), x, length=2)[0]
+
+
+@jax.custom_jvp
+def doubled_tangent(x, r):
+    return block(x, r)
+
+
+doubled_tangent.defjvp(lambda args, dargs: (block(*args), 2 * dargs[0]))
+shared_norm = jax.jit(norm)
+
+NESTED = {
+    "jit around all": (jax.jit(block), ["add + relu"]),
+    "a jit for each step": (
+        lambda x, r: jax.jit(lambda z: 2 * silu(z))(jax.jit(jnp.add)(r, jax.jit(shared_norm)(x))),
+        ["add + silu"],
+    ),
+    "one jit used twice": (
+        lambda x, r: relu6(shared_norm(relu(shared_norm(x)))),
+        ["relu", "relu6"],
+    ),
+    "jit in a scan": (scanned(lambda x, r: relu(shared_norm(x) + r)), ["add + relu"]),
+    "remat": (jax.checkpoint(block), ["add + relu"]),
+    "remat of the norm": (lambda x, r: relu(jax.checkpoint(norm)(x) + 2 * r), ["add + relu"]),
+    "remat of the add": (
+        lambda x, r: relu(jax.checkpoint(lambda x, r: norm(x) + r)(x, r)),
+        ["add + relu"],
+    ),
+    "remat of the activation": (lambda x, r: jax.checkpoint(relu)(norm(x)), ["relu"]),
+    "remat of something else": (lambda x, r: relu(jax.checkpoint(lambda x: -norm(x))(x)), [""]),
+    "scan of a remat": (scanned(jax.checkpoint(block)), ["add + relu"]),
+    "cond": (
+        lambda x, r: lax.cond(x.sum() > 0, block, lambda x, r: silu(norm(x)), x, r),
+        ["silu", "add + relu"],
+    ),
+    "custom_jvp": (doubled_tangent, ["add + relu"]),
+    "vmap": (jax.vmap(block), ["add + relu"]),
+    "vmap on another axis": (jax.vmap(lambda x, r: relu6(r + norm(x)), 1), ["add + relu6"]),
+    "named vmap": (
+        jax.vmap(functools.partial(block, axis_name="i"), 1, axis_name="i"),
+        ["add + relu"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("function", "expected"), NESTED.values(), ids=NESTED)
+def test_fuses_through(function, expected):
+    check(function, expected)
+
+
+def test_a_while_loop():
+    def function(x, r):
+        return lax.while_loop(lambda y: y.max() < 9, lambda y: block(y, 8 + r), x)
+
+    assert absorbed(function, X, R) == ["add + relu"]
+    assert_same(jax.jit(bn.fuse(function))(X, R), jax.jit(function)(X, R))
+
+
+def test_a_jitted_function_stays_compiled():
+    fused = bn.fuse(jax.jit(block))
+    first, second = (jax.make_jaxpr(fused)(X, R).eqns for _ in range(2))
+    assert [eqn.primitive.name for eqn in first] == ["jit"]
+    assert first[0].params["jaxpr"].eqns[0].params is second[0].params["jaxpr"].eqns[0].params
+
+
+def two_blocks(x, r, **options):
+    y = block(x, r, **options)
+    return block(jnp.sin(y), y, **options)
+
+
+def penalty(function):
+    gradient = jax.grad(lambda x, r: jnp.sum(function(x, r) ** 2))
+    return jax.grad(lambda x, r: jnp.sum(gradient(x, r) ** 2), (0, 1))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: with_gradients(jax.vmap(f)),
+        lambda f: with_gradients(jax.vmap(functools.partial(f, axis_name="i"), axis_name="i")),
+        lambda f: jax.vmap(with_gradients(functools.partial(f, axis_name="i")), axis_name="i"),
+        lambda f: with_gradients(scanned(jax.checkpoint(f))),
+        penalty,
+    ],
+    ids=["vmap", "named vmap", "grad in named vmap", "scan and remat", "second order"],
+)
+def test_composes_on_the_kernels(kernels, transform):
+    actual = harness.run_on("cuda", transform(bn.fuse(two_blocks)), X, R)
+    with bn.config.override(implementation="xla"):
+        assert_same(actual, jax.jit(transform(two_blocks))(X, R), 2e-4)
+
+
+def test_forward_mode():
+    with bn.config.override(forward_mode=True):
+        results = [
+            harness.run(functools.partial(jax.jvp, f), (X, R), (R, X)).result
+            for f in (bn.fuse(two_blocks), two_blocks)
+        ]
+    assert_same(*results)
+
+
+def test_export_with_a_symbolic_batch():
+    def function(x, r):
+        return relu(norm(x).reshape(-1, 24) + r.reshape(-1, 24))
+
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3, 8"), np.float32)
+    with bn.config.override(implementation="xla"):
+        exported = jax.export.export(jax.jit(bn.fuse(function)))(spec, spec)
+    assert_same(exported.call(X, R), jax.jit(function)(X, R))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("fuse_outside", [True, False])
+def test_shard_map(host_kernels, fuse_outside, check_vma):
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,), devices=host_kernels)
+    sharded = jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data"), check_vma=check_vma)
+    local = functools.partial(two_blocks, axis_name="data", implementation="cuda")
+    fused = bn.fuse(sharded(local)) if fuse_outside else sharded(bn.fuse(local))
+    assert [options.activation for options in traced_options(fused, X, R)] == ["relu"] * 2
+    outcome = harness.run(with_gradients(fused), X, R)
+    assert outcome.launches == dict.fromkeys(harness.SPLIT, 2)
+    assert_same(outcome.result, jax.jit(with_gradients(two_blocks))(X, R), 1e-4)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_input(host_kernels, axis_type):
+    def function(x, r):
+        y = norm(x, implementation="cuda").reshape(4, -1)
+        return jnp.sum(relu(y + r.reshape(4, -1)) ** 2)
+
+    mesh = jax.make_mesh((4,), ("data",), (axis_type,), devices=host_kernels)
+    x, r = normal(0, (2, 4, 32, 8))
+    arguments = jax.device_put((x, r), NamedSharding(mesh, P("data")))
+    with jax.set_mesh(mesh):
+        assert absorbed(function, *arguments) == ["add + relu"]
+        outcome = harness.run(jax.grad(bn.fuse(function), (0, 1)), *arguments)
+    assert outcome.launches == harness.SPLIT
+    assert outcome.collectives and all(size < x.size / 4 for _, size in outcome.collectives)
+    assert_same(outcome.result, jax.jit(jax.grad(function, (0, 1)))(x, r), 1e-4)
+
+
+def test_a_jit_keeps_its_shardings(host_kernels):
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,), devices=host_kernels)
+    sharding = NamedSharding(mesh, P("data"))
+    pinned = jax.jit(block, out_shardings=sharding)
+    fused = bn.fuse(lambda x, r: pinned(2 * x, r))
+    assert len(fused.report(X, R).fused) == 1
+    assert jax.jit(fused)(X, R).sharding.is_equivalent_to(sharding, X.ndim)
+
+
+class Residual(nn.Module):
+    norm: type
+
+    @nn.compact
+    def __call__(self, x, activation=nn.relu):
+        y = nn.Conv(8, (3, 3), use_bias=False)(activation(self.norm(False)(x)))
+        return nn.relu(self.norm(False)(y) + self.norm(False)(x))
+
+
+def test_a_linen_model(backend):
+    x = normal(0, (4, 5, 5, 8))
+    variables = jax.jit(Residual(nn.BatchNorm).init)(jax.random.key(0), x)
+    ours, original = (
+        with_gradients(functools.partial(apply, mutable="batch_stats"))
+        for apply in (bn.fuse(Residual(BatchNorm).apply), Residual(nn.BatchNorm).apply)
+    )
+    with jax.default_matmul_precision("highest"):
+        outcome = harness.run(ours, variables, x)
+        assert_same(outcome.result, jax.jit(original)(variables, x), 1e-4)
+    assert outcome.backends == {backend}
+
+
+@pytest.mark.parametrize(
+    ("activation", "expected"),
+    [
+        (nn.relu, {"cuda_forward": 3, "cuda_backward": 3}),
+        (lambda y: y, {"cuda_forward": 3, "cuda_backward": 3}),
+        (nn.gelu, {"cuda_forward": 2, "cuda_backward": 2, "cuda_moments": 1}),
+    ],
+    ids=["relu", "none", "gelu"],
+)
+def test_auto_leaves_to_xla_only_what_it_can_fuse(host_kernels, activation, expected):
+    model, x = Residual(BatchNorm), jax.ShapeDtypeStruct((64, 28, 28, 8), np.float32)
+    variables = jax.eval_shape(model.init, jax.random.key(0), x)
+
+    def loss(variables, x):
+        return jnp.sum(bn.fuse(model.apply)(variables, x, activation, mutable=True)[0] ** 2)
+
+    lowered = jax.jit(jax.grad(loss, (0, 1))).lower(variables, x)
+    assert harness.launches(lowered.as_text()) == expected

@@ -1,0 +1,59 @@
+"""The model benchmarks compare what they claim to. Their speed is not tested."""
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import equal_training
+from benchmarks.models import __main__ as command
+from benchmarks.models import results
+from benchmarks.models.case import Case, Data
+from tests.fuse_cases import traced_options
+
+
+@pytest.mark.parametrize(
+    ("name", "activations", "residuals"),
+    [("resnet50", 7, 2), ("mobilenet_v2", 7, 1), ("efficientnet_b0", 7, 1), ("resnet18", 5, 2)],
+)
+def test_every_activation_and_shortcut_is_fused(name, activations, residuals):
+    original, fused = (command.MODELS[name](variant, True) for variant in ("original", "fused"))
+    for part in "params", "stats":
+        assert jax.tree.leaves(getattr(fused, part)) == jax.tree.leaves(getattr(original, part))
+
+    def calls(model):
+        images = jax.ShapeDtypeStruct(model.image_shape(2, 32), jax.numpy.bfloat16)
+        return traced_options(lambda *a: model.apply(*a, True), model.params, model.stats, images)
+
+    found = calls(fused)
+    assert not calls(original)
+    assert sum(options.activation is not None for options in found) == activations
+    assert sum(options.residual_dtype is not None for options in found) == residuals
+    assert not any(options.open_ended for options in found)
+
+
+def test_a_failed_or_wrong_variant_is_reported():
+    model = command.MODELS["resnet18"]("swapped", True)
+    data = Data.make(model, 2, 8)
+    group = [
+        Case("resnet18", "good", "training", lambda: model, {}, data),
+        Case("resnet18", "bad", "training", lambda: model, {"mode": "misspelt"}, data),
+    ]
+    command.compile_all([group])
+    command.measure(group, rounds=1, steps=1)
+    good, bad = group
+    assert good.record["losses"][-1] < good.record["losses"][0]
+    assert "misspelt" in bad.record["error"] and "| bad | failed |" in results.table([group])
+
+    bad.checked = good.checked * 1.05
+    results.compare(bad, good)
+    assert not bad.record["matches"]
+
+
+@pytest.mark.parametrize(("shift", "equal"), [(0.01, True), (0.5, False)])
+def test_equal_training_is_judged_by_the_spread_between_seeds(shift, equal):
+    losses, accuracies = np.array([[2.0, 1.0], [2.2, 1.1]]), [0.98, 0.99]
+    curves = {
+        "original": {"loss": losses, "accuracy": accuracies},
+        "fused": {"loss": losses + shift, "accuracy": accuracies},
+    }
+    assert equal_training.summarise(curves)[1] is equal
