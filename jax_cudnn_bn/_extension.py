@@ -63,7 +63,10 @@ def _import_failure(error: ImportError) -> str:
             f"it was imported from the source tree at {package}, which has no native extension; "
             "run from another folder, or install with `pip install -e .`"
         )
-    return "it was installed without its native extension, which needs Linux on x86-64 or AArch64"
+    return (
+        "it was installed without its native extension, which is built on Linux (x86-64 or "
+        "AArch64) unless JAX_CUDNN_BN_XLA_ONLY is set"
+    )
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:

@@ -34,9 +34,12 @@ class TestExtension:
 
     def test_importing_starts_no_backend_and_loads_no_framework_or_cuda_library(self):
         script = (
-            "import sys, jax, jax_cudnn_bn\n"
+            "import sys, jax\n"
+            "loaded = lambda: {*sys.modules, *open('/proc/self/maps').read().split()}\n"
+            "before = loaded()\n"
+            "import jax_cudnn_bn\n"
             "jax.config.update('jax_num_cpu_devices', 3)  # Raises once a backend has started.\n"
-            "print(*sys.modules, open('/proc/self/maps').read())"
+            "print('', *loaded() - before, '')"
         )
         loaded = harness.output_of(harness.start_python("-c", script))
         assert pathlib.Path(_extension.native().__file__).name in loaded
