@@ -14,6 +14,10 @@ def is_call(eqn: JaxprEqn) -> bool:
     return eqn.primitive in (_primitives.training, _primitives.inference)
 
 
+def is_training(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is _primitives.training
+
+
 def is_differentiated(jaxpr: Any) -> bool:
     """Whether a jaxpr has batch norms, and `jax.grad` has already split them all into passes."""
     return not has_call_inside(jaxpr) and _has_backward_pass(jaxpr)

@@ -9,7 +9,7 @@ from jax.extend.core import JaxprEqn, Literal, Var, primitives
 from jax_cudnn_bn._fuse import calls, views
 from jax_cudnn_bn._fuse.graph import Atom, Graph, fresh, variables
 
-_TAIL_ARITHMETIC = (primitives.add_p, primitives.logistic_p, primitives.mul_p)
+_TAIL_STEPS = (primitives.add_p, primitives.custom_jvp_call_p)
 
 
 def flatten(jaxpr: Any) -> Graph:
@@ -74,7 +74,7 @@ def _can_inline(eqn: JaxprEqn) -> bool:
 
 
 def _may_be_in_tail(eqn: JaxprEqn) -> bool:
-    return eqn.primitive in _TAIL_ARITHMETIC or views.is_cast(eqn) or views.is_reshape(eqn)
+    return eqn.primitive in _TAIL_STEPS or views.is_cast(eqn) or views.is_reshape(eqn)
 
 
 def _is_only_tail(eqn: JaxprEqn) -> bool:

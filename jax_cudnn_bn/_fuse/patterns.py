@@ -16,8 +16,8 @@ _OPAQUE = (
 )
 
 
-def absorb_tail(graph: Graph, call: JaxprEqn, tail: Tail) -> None:
-    """Moves an add and an activation into the call. Casts and reshapes end up behind it."""
+def absorb_tail(graph: Graph, call: JaxprEqn, tail: Tail) -> JaxprEqn:
+    """Returns the call with an add and an activation in it. Casts and reshapes go behind it."""
     before: list[JaxprEqn] = []
     residual = tail.residual
     if residual is not None:
@@ -35,6 +35,7 @@ def absorb_tail(graph: Graph, call: JaxprEqn, tail: Tail) -> None:
     after += views.cast(_last_value(after, y), tail.result.aval.dtype, call)
     after[-1] = after[-1].replace(outvars=[tail.result, *after[-1].outvars[1:]])
     graph.merge(call, tail.eqns, [*before, *after])
+    return after[0]
 
 
 def close_end(graph: Graph, call: JaxprEqn) -> None:

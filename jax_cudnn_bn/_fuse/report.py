@@ -11,8 +11,8 @@ class FusedCall:
       name: the enclosing named scopes, such as a Linen module's path. May be empty.
       source: where the batch norm was called.
       shape: its input's shape.
-      absorbed: what moved into the call: `"add"`, an activation's name, both or nothing.
-      reason: why no more moved. None when the call ends in an activation.
+      absorbed: what moved into the call: any of `"add"`, an activation and `"max pool"`.
+      reason: why no more moved. None when the call ends in an activation or a pool.
     """
 
     name: str

@@ -10,7 +10,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from jax_cudnn_bn._fuse import calls, inline, patterns, tail
+from jax_cudnn_bn._fuse import calls, inline, max_pool, patterns, tail
 from jax_cudnn_bn._fuse.graph import Graph, fresh
 from jax_cudnn_bn._fuse.report import FusedCall
 
@@ -57,7 +57,10 @@ def _fuse_call(graph: Graph, call: JaxprEqn) -> FusedCall:
         absorbed += [found.activation] if found.activation else []
         reason = found.obstacle
         if found.eqns:
-            patterns.absorb_tail(graph, call, found)
+            call = patterns.absorb_tail(graph, call, found)
+    if max_pool.absorb(graph, call):
+        absorbed.append("max pool")
+        reason = None
     return FusedCall(
         name=str(call.source_info.name_stack),
         source=source_info_util.summarize(call.source_info),

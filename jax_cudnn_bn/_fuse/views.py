@@ -66,3 +66,18 @@ def undo(reshapes: Sequence[JaxprEqn], value: Var) -> list[JaxprEqn]:
         )
         value = result
     return eqns
+
+
+def track_axes(eqn: JaxprEqn, labels: list[int | None]) -> list[int | None] | None:
+    """Carries a label for each axis through an equation that moves, adds or drops whole axes.
+
+    New axes get None. Returns None for any other equation.
+    """
+    if eqn.primitive is primitives.transpose_p:
+        return [labels[axis] for axis in eqn.params["permutation"]]
+    if eqn.primitive is primitives.squeeze_p:
+        return [label for axis, label in enumerate(labels) if axis not in eqn.params["dimensions"]]
+    if eqn.primitive is primitives.broadcast_in_dim_p and is_reshape(eqn):
+        placed = dict(zip(eqn.params["broadcast_dimensions"], labels, strict=True))
+        return [placed.get(axis) for axis in range(eqn.outvars[0].aval.ndim)]
+    return None
