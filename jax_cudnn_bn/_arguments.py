@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import InconclusiveDimensionOperation
 from jax.sharding import NamedSharding
 
 from jax_cudnn_bn import _compat, config
@@ -157,6 +158,8 @@ def _axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
     for name in names:
         try:
             lax.axis_size(name)
+        except InconclusiveDimensionOperation:
+            pass  # Bound, to a symbolic size.
         except NameError as error:
             raise NameError(
                 f"axis_name has an unbound axis name: {name!r}. Call this inside a vmap, "
@@ -233,10 +236,17 @@ def _placed_like_x(arrays: Arrays, options: Options) -> Arrays:
 
     def place(name: str, array: jax.Array) -> jax.Array:
         if sharding.mesh.explicit_axes:
-            target = NamedSharding(sharding.mesh, shards.spec(name))
-            if jax.typeof(array).sharding != target:
-                array = jax.sharding.reshard(array, target)
+            array = _resharded(array, NamedSharding(sharding.mesh, shards.spec(name)))
         axes = tuple(axis for axis in manual if axis in wanted - varying[name])
         return lax.pcast(array, axes, to="varying")
 
     return {name: place(name, array) for name, array in arrays.items()}
+
+
+def _resharded(array: jax.Array, target: NamedSharding) -> jax.Array:
+    current = jax.typeof(array).sharding
+    # Outside `jax.set_mesh`, an eager reshard cannot move an array onto a mesh; the lowering can.
+    left_to_lowering = current.mesh.empty and not isinstance(array, jax.core.Tracer)
+    if left_to_lowering or tuple(current.spec) == tuple(target.spec):
+        return array
+    return jax.sharding.reshard(array, target)

@@ -49,7 +49,7 @@ def _applies(pass_: Pass, problem: Problem, options: Options, site: Site, device
     if not options.settings.autotune or device is None:
         return False
     # Timing alone says nothing about collectives, or about fusion with what follows.
-    alone = site == Site(site.platform) and not options.open_ended
+    alone = site.is_alone and not site.partitioned and not options.open_ended
     return (
         alone
         and pass_ in ("forward", "backward", "moments", "normalise")

@@ -35,6 +35,10 @@ def untyped_replicas(ctx: mlir.LoweringRuleContext) -> Iterator[mlir.LoweringRul
         yield ctx.replace(avals_in=avals)
 
 
+def uses_shardy() -> bool:
+    return jax.config.values.get("jax_use_shardy_partitioner", True)
+
+
 def is_export(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 

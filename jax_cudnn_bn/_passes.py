@@ -47,17 +47,26 @@ class Site:
     replicas: Replicas = dataclasses.field(default_factory=Replicas)
     partitioned: bool = False
 
+    @property
+    def is_alone(self) -> bool:
+        """Whether the statistics span no other device."""
+        return not (self.shards.names or self.replicas.names)
+
 
 def plan(pass_: Pass, problem: Problem, options: Options, site: Site) -> dict[Pass, _select.Choice]:
     """The passes that run for `pass_`, in order, each with its backend."""
-    if pass_ not in SPLIT or not (site.shards.names or site.replicas.names):
-        choice = _select.choose(pass_, problem, options, site.platform)
-        if pass_ not in SPLIT or choice.backend != "xla":
-            return {pass_: choice}
-    return {
-        part: _select.choose(part, *_narrowed(part, problem, options), site.platform)
-        for part in SPLIT[pass_]
-    }
+
+    def choose(part: Pass) -> _select.Choice:
+        return _select.choose(part, *_narrowed(part, problem, options), site.platform)
+
+    if pass_ not in SPLIT:
+        return {pass_: choose(pass_)}
+    if site.is_alone and (fused := choose(pass_)).backend != "xla":
+        return {pass_: fused}
+    reduce, apply = SPLIT[pass_]
+    reducer = choose(reduce)
+    # XLA fuses an elementwise pass with its own reduction; a kernel there would only add a trip.
+    return {reduce: reducer, apply: reducer if reducer.backend == "xla" else choose(apply)}
 
 
 def run(pass_: Pass, arrays: Arrays, options: Options, site: Site) -> Arrays:
@@ -79,6 +88,8 @@ def run(pass_: Pass, arrays: Arrays, options: Options, site: Site) -> Arrays:
             totals = site.shards.psum(jnp.stack([results[name] for name in SUMS]))
             results |= dict(zip(SUMS, jnp.unstack(totals), strict=True))
 
+    if pass_ == "backward" and site.is_alone and _has_one_value_per_channel(problem):
+        results["dx"] *= 0  # Its terms cancel, but a fused multiply-add leaves a trace of one.
     if pass_ == "forward" and options.reserve_bytes and "reserve" not in results:
         results["reserve"] = unused_reserve(options)
     return {name: results[name] for name in result_names(pass_, options)}
@@ -87,6 +98,10 @@ def run(pass_: Pass, arrays: Arrays, options: Options, site: Site) -> Arrays:
 def unused_reserve(options: Options) -> jax.Array:
     """Stands in for a reserve that cuDNN did not fill. Read as floats, it is all NaN."""
     return jnp.full(options.reserve_bytes, 0xFF, jnp.uint8)
+
+
+def _has_one_value_per_channel(problem: Problem) -> bool:
+    return problem.mask_shape is None and all(problem.shape[a] == 1 for a in problem.reduced_axes)
 
 
 def _scaled_totals(arrays: Arrays, replicas: Replicas) -> Arrays:

@@ -107,6 +107,8 @@ def _choose_by_rule(pass_: Pass, problem: Problem, options: Options, platform: s
     candidates = {"cuda": why_xla_is_faster(pass_, problem, options)}
     if options.settings.mode == "auto":
         reasons["cudnn"] = "auto takes cuDNN only when a mode is named, or when autotune picks it"
+    elif pass_ == "normalise" and options.training:
+        reasons["cudnn"] = "auto takes cuDNN in training only for the fused passes"
     else:
         candidates = {"cudnn": None, **candidates}
     for name, objection in candidates.items():

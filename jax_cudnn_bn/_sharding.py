@@ -29,7 +29,7 @@ from jax_cudnn_bn._shards import Shards
 def lower(
     ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], pass_: Pass, options: Options
 ) -> Any:
-    avals = dict(zip(values, ctx.avals_in, strict=True))
+    avals: dict[str, Any] = dict(zip(values, ctx.avals_in, strict=True))
     problem, mesh = options.problem(avals), avals["x"].sharding.mesh
     replicas = Replicas(options.axis_names, options.axis_index_groups).resolved()
     site = Site(_compat.platform(ctx), replicas=replicas)
@@ -48,6 +48,7 @@ def lower(
     elif (
         device is not None
         and not _compat.manual_axes(ctx)
+        and _compat.uses_shardy()
         and (mesh := _mesh_of(devices, mesh))
         and _takes_a_kernel(pass_, problem, options, site, mesh)
     ):
@@ -170,7 +171,7 @@ def _rule(
             for name in names
         )
 
-    sizes = {"bit": _gate.BITS_PER_BYTE} if splits_gate else {}
+    sizes: dict[str, Any] = {"bit": _gate.BITS_PER_BYTE} if splits_gate else {}
     return SdyShardingRule(mappings(operands), mappings(results), **sizes)
 
 

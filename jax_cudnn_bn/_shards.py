@@ -61,7 +61,9 @@ class Shards:
         """Runs the pass on this device's shard."""
         site = dataclasses.replace(site, shards=self.replicas(*self.problem.reduced_axes))
         unused: Arrays = {}
-        if options.reserve_bytes and arrays["x"].shape != self.problem.shape:
+        free_axes = set(self.mesh.axis_names) - set(self.mesh.manual_axes)
+        if options.reserve_bytes and any(self.mesh.shape[name] > 1 for name in free_axes):
+            # The two passes may be sharded differently, and so not see the same problem.
             unused = {"reserve": _passes.unused_reserve(options)}
             arrays, options = without(arrays, "reserve"), options.replace(reserve_bytes=0)
         options = _autotune.tuned(pass_, options.problem(arrays), options, site, tune_on)
