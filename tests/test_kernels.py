@@ -74,7 +74,15 @@ def expected(problem, inputs, dys):
     dz = slope * sum(dy.astype(np.float64) for dy in dys)
     dscale, dbias = total(dz * x_hat), total(dz)
     dx = readable * scale / root * (dz - counted * (dbias + x_hat * dscale) / size.clip(1))
-    want = dict(y=y, mean=mean, var=var, size=size, dx=dx, dscale=dscale, dbias=dbias)
+    want = {
+        "y": y,
+        "mean": mean,
+        "var": var,
+        "size": size,
+        "dx": dx,
+        "dscale": dscale,
+        "dbias": dbias,
+    }
     return want | ({"dresidual": dz} if problem.residual else {}), z
 
 
@@ -151,13 +159,13 @@ def test_fused_and_split_passes_match_float64(name, dtype, activation, residual,
 
 X = np.ones((1, 4, 8, 1), np.float32)
 PER_CHANNEL = np.ones((1, 8), np.float32)
-NORMALISE = dict(
-    operands=(X, *[PER_CHANNEL] * 4),
-    results=(X,),
-    epsilon=np.float32(0),
-    activation="none",
-    optional="",
-)
+NORMALISE = {
+    "operands": (X, *[PER_CHANNEL] * 4),
+    "results": (X,),
+    "epsilon": np.float32(0),
+    "activation": "none",
+    "optional": "",
+}
 
 
 def normalise(operands, results, **attributes):

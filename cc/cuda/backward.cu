@@ -3,13 +3,15 @@
 #include "cuda/exchange.cuh"
 #include "cuda/gate.cuh"
 #include "cuda/kernel.cuh"
+#include "cuda/slots.cuh"
 #include "cuda/summaries.cuh"
 
 namespace bn::cuda {
 namespace {
 
 using BackwardParameters = Parameters<BackwardBuffers>;
-using BackwardSlots = Slots<2, kDepth>;
+template <typename V>
+using BackwardSlots = Slots<V, 2, V::kResources.depth, V::kResources.backward_stash>;
 
 // The two tensors of a slot.
 constexpr int kX = 0;
@@ -31,22 +33,25 @@ BN_DEVICE Lanes<Type> Normalised(const Lanes<Type, Affine>& affine, const Lanes<
 // `prepare` fills `affine` while the first loads are under way.
 template <typename V, typename Prepare, typename Type = typename V::Type>
 BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const Share& share,
-                                             const Epilogue& epilogue, Prepare prepare,
-                                             const Lanes<Type, Affine>& affine) {
+                                             BackwardSlots<V>& slots, const Epilogue& epilogue,
+                                             Prepare prepare, const Lanes<Type, Affine>& affine) {
   const BackwardBuffers& buffers = p.buffers;
-  const BackwardSlots slots(p.staging);
   const int64_t gate_bytes = p.problem.shape.groups * p.tiling.group_elements / 8;
   Lanes<Type, GradientSums> sums{};
 
   const auto fetch = [&](int step, const Place<V>& place) {
+    place.PrefetchMask(p.buffers.mask);
     const CachePolicy policy = slots.FirstReadPolicy(step);
     place.Fetch(buffers.x, slots.Of(step, kX), policy);
-    place.Fetch(buffers.dy, slots.Of(step, kCotangent), epilogue.dz ? slots.LastRead() : policy);
-    if (epilogue.second_dy) place.Fetch(buffers.second_dy, slots.Extra(step), slots.LastRead());
-    if (epilogue.residual) place.Fetch(buffers.residual, slots.Extra(step), slots.LastRead());
-    if (epilogue.gate) FetchGate(buffers.gate, gate_bytes, place, slots.GateWord(step));
+    place.Fetch(buffers.dy, slots.Of(step, kCotangent), epilogue.dz ? CachePolicy::Drop() : policy);
+    if (epilogue.second_dy) place.Fetch(buffers.second_dy, slots.Extra(step), CachePolicy::Drop());
+    if (epilogue.residual) place.Fetch(buffers.residual, slots.Extra(step), CachePolicy::Drop());
+    if (epilogue.gate)
+      FetchGate(buffers.gate, gate_bytes, place, slots.GateWord(step),
+                slots.Gate(share.last_round));
   };
   const auto accumulate = [&](int step, const Place<V>& place) {
+    slots.Stash(step);
     if (!place.inside()) return;
     Lanes<Type> x = Widen<Type>(*slots.Of(step, kX));
     Lanes<Type> dz = Widen<Type>(*slots.Of(step, kCotangent));
@@ -76,26 +81,27 @@ BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const 
       sum.dz_times_deviation = fmaf(dz[lane], x[lane] - affine[lane].mean, sum.dz_times_deviation);
     });
   };
-  Pipeline<V, Heading::kOutward, kDepth>(p.tiling, share, fetch, prepare, accumulate);
+  Pipeline<V, Heading::kOutward, V::kResources.depth>(p.tiling, share, fetch, prepare, accumulate);
   return sums;
 }
 
 // `prepare` fills `affine` and `correction` while the first loads are under way.
 template <typename V, typename Prepare, typename Type = typename V::Type>
 BN_DEVICE void WriteInputGradient(const BackwardParameters& p, const Share& share,
-                                  Activation activation, Prepare prepare,
-                                  const Lanes<Type, Affine>& affine,
+                                  const BackwardSlots<V>& slots, Activation activation,
+                                  Prepare prepare, const Lanes<Type, Affine>& affine,
                                   const Lanes<Type, Correction>& correction) {
   const BackwardBuffers& buffers = p.buffers;
-  const BackwardSlots slots(p.staging);
   const void* cotangent = buffers.dz ? buffers.dz : buffers.dy;
 
   const auto fetch = [&](int step, const Place<V>& place) {
+    place.PrefetchMask(p.buffers.mask);
     if (!slots.IsSpilled(step)) return;
-    place.Fetch(buffers.x, slots.Of(step, kX), slots.LastRead());
-    place.Fetch(cotangent, slots.Of(step, kCotangent), slots.LastRead());
+    place.Fetch(buffers.x, slots.Of(step, kX), CachePolicy::Drop());
+    place.Fetch(cotangent, slots.Of(step, kCotangent), CachePolicy::Drop());
   };
   const auto write = [&](int step, const Place<V>& place) {
+    slots.Unstash(step);
     if (!place.inside()) return;
     Lanes<Type> x = Widen<Type>(*slots.Of(step, kX));
     Lanes<Type> dz = Widen<Type>(*slots.Of(step, kCotangent));
@@ -114,7 +120,7 @@ BN_DEVICE void WriteInputGradient(const BackwardParameters& p, const Share& shar
     });
     place.Store(buffers.dx, Narrow(dx), slots.Write());
   };
-  Pipeline<V, Heading::kBack, kDepth>(p.tiling, share, fetch, prepare, write);
+  Pipeline<V, Heading::kBack, V::kResources.depth>(p.tiling, share, fetch, prepare, write);
 }
 
 template <typename V>
@@ -126,7 +132,8 @@ BN_DEVICE void PrefetchNextSlice(const BackwardParameters& p, int round) {
 }
 
 template <typename V>
-BN_KERNEL void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
+BN_KERNEL(V::kResources.max_threads)
+void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
   using Type = typename V::Type;
   const BackwardBuffers& buffers = p.buffers;
   const bool reduces = p.problem.phases != Phases::kApply;
@@ -134,6 +141,7 @@ BN_KERNEL void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
   const bool reports = RankInTeam(p.tiling, BlockIndex()) == 0;
   for (int round = 0; round < p.tiling.rounds; ++round) {
     const Share share = ShareOf(p.tiling, round, BlockIndex(), ThreadIndex());
+    BackwardSlots<V> slots(p.staging);
     const bool leads = ThreadIndex() < share.channels;
     const int64_t channel = share.first_channel + ThreadIndex();
     const float mean = leads ? buffers.mean[channel] : 0;
@@ -153,10 +161,10 @@ BN_KERNEL void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
     if (reduces) {
       Lanes<Type, GradientSums> lanes;
       Specialise<V>(
-          {p.problem.activation, buffers.residual != nullptr, V::kWholePackets && buffers.gate,
+          {p.problem.activation, buffers.residual != nullptr, V::kPackets && buffers.gate,
            buffers.second_dy != nullptr, buffers.dz != nullptr},
           [&](const Epilogue& epilogue)
-              BN_INLINE { lanes = LaneSums<V>(p, share, epilogue, share_affine, affine); },
+              BN_INLINE { lanes = LaneSums<V>(p, share, slots, epilogue, share_affine, affine); },
           Epilogue{Activation::kNone, false, false}, Epilogue{Activation::kRelu, false, false},
           Epilogue{Activation::kRelu, false, true, false, true},
           Epilogue{Activation::kRelu, false, true, true, true});
@@ -182,7 +190,8 @@ BN_KERNEL void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
       Specialise<V>(
           {buffers.dz ? Activation::kNone : p.problem.activation, false, false},
           [&](const Epilogue& epilogue) BN_INLINE {
-            WriteInputGradient<V>(p, share, epilogue.activation, prepare, affine, correction);
+            WriteInputGradient<V>(p, share, slots, epilogue.activation, prepare, affine,
+                                  correction);
           },
           Epilogue{Activation::kNone, false, false}, Epilogue{Activation::kRelu, false, false});
     }

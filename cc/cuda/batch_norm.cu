@@ -23,8 +23,7 @@ void LoadKernels() {
   const std::lock_guard lock(mutex);
   if (loaded.count(device.ordinal) != 0) return;
   for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
-    for (const Access access :
-         {Access::kRows, Access::kPackets, Access::kMaskedPackets, Access::kElements}) {
+    for (const Access access : kAccesses) {
       LoadKernel(KernelFor<ForwardBuffers>(type, access), device);
       LoadKernel(KernelFor<BackwardBuffers>(type, access), device);
     }

@@ -33,7 +33,7 @@ template <typename V>
 BN_DEVICE int SortedIndex(const Tiling& tiling, int lane) {
   const int index = ThreadIndex() * V::kLanes + lane;
   if (V::kRows) return index;
-  const int lane_index = V::kWholePackets ? index : lane * tiling.active_threads + ThreadIndex();
+  const int lane_index = V::kPackets ? index : lane * tiling.active_threads + ThreadIndex();
   const int plane = tiling.repeats.Quotient(lane_index);
   const int row = tiling.slice_channels.Quotient(plane) * tiling.repeats.value() +
                   tiling.repeats.Remainder(lane_index);
@@ -45,7 +45,7 @@ template <typename V, typename Summary>
 BN_DEVICE Summary MergeLanes(const Tiling& tiling, const Lanes<typename V::Type, Summary>& lanes,
                              Summary* scratch) {
   if (!V::kRows && tiling.slice_channels.value() == 1) return Summary::Merge(lanes.values);
-  constexpr int kRoom = kDepth * kPacketBytes / sizeof(Summary);
+  constexpr int kRoom = V::kResources.depth * kPacketBytes / sizeof(Summary);
   constexpr int kLanesPerTrade = V::kLanes < kRoom ? V::kLanes : kRoom;
   const bool active = ThreadIndex() < tiling.active_threads;
   const int traded = kLanesPerTrade * tiling.active_threads;

@@ -3,22 +3,23 @@
 #include "cuda/exchange.cuh"
 #include "cuda/gate.cuh"
 #include "cuda/kernel.cuh"
+#include "cuda/slots.cuh"
 #include "cuda/summaries.cuh"
 
 namespace bn::cuda {
 namespace {
 
 using ForwardParameters = Parameters<ForwardBuffers>;
-using ForwardSlots = Slots<1, kMomentsDepth>;
+template <typename V>
+using ForwardSlots = Slots<V, 1, V::kResources.moments_depth, V::kResources.forward_stash>;
 
 // Bounds the cancellation when a lane's first element, its first shift, is an outlier.
 constexpr int kStepsBetweenRecentring = 16;
 
 template <typename V>
 BN_DEVICE Lanes<typename V::Type, Moments> LaneMoments(const ForwardParameters& p,
-                                                       const Share& share) {
+                                                       const Share& share, ForwardSlots<V>& slots) {
   using Type = typename V::Type;
-  const ForwardSlots slots(p.staging);
   Lanes<Type, Moments> moments{};
   const auto share_count = [&] {
     if (V::kEveryLaneCounts)
@@ -26,9 +27,11 @@ BN_DEVICE Lanes<typename V::Type, Moments> LaneMoments(const ForwardParameters& 
   };
 
   const auto fetch = [&](int step, const Place<V>& place) {
+    place.PrefetchMask(p.buffers.mask);
     place.Fetch(p.buffers.x, slots.Of(step), slots.FirstReadPolicy(step));
   };
   const auto accumulate = [&](int step, const Place<V>& place) {
+    slots.Stash(step);
     if (!place.inside()) return;
     const Lanes<Type> x = Widen<Type>(*slots.Of(step));
     if (step % kStepsBetweenRecentring == 0) {
@@ -51,25 +54,28 @@ BN_DEVICE Lanes<typename V::Type, Moments> LaneMoments(const ForwardParameters& 
       });
     }
   };
-  Pipeline<V, Heading::kOutward, kMomentsDepth>(p.tiling, share, fetch, [] {}, accumulate);
+  Pipeline<V, Heading::kOutward, V::kResources.moments_depth>(
+      p.tiling, share, fetch, [] {}, accumulate);
   share_count();
   return moments;
 }
 
 template <typename V>
-BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const Affine& own,
+BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share,
+                           const ForwardSlots<V>& slots, const Affine& own,
                            const Epilogue& epilogue) {
   using Type = typename V::Type;
   const ForwardBuffers& buffers = p.buffers;
-  const ForwardSlots slots(p.staging);
   Lanes<Type, Affine> affine;
 
   const auto fetch = [&](int step, const Place<V>& place) {
-    if (slots.IsSpilled(step)) place.Fetch(buffers.x, slots.Of(step), slots.LastRead());
-    if (epilogue.residual) place.Fetch(buffers.residual, slots.Extra(step), slots.LastRead());
+    place.PrefetchMask(p.buffers.mask);
+    if (slots.IsSpilled(step)) place.Fetch(buffers.x, slots.Of(step), CachePolicy::Drop());
+    if (epilogue.residual) place.Fetch(buffers.residual, slots.Extra(step), CachePolicy::Drop());
   };
   const auto prepare = [&] { affine = Broadcast<V>(p.tiling, p.staging, own); };
   const auto write = [&](int step, const Place<V>& place) {
+    slots.Unstash(step);
     uint32_t open = 0;
     if (place.inside()) {
       Lanes<Type> z = Widen<Type>(*slots.Of(step));
@@ -82,9 +88,9 @@ BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const
       Activate(epilogue.activation, z);
       place.Store(buffers.y, Narrow(z), slots.Write());
     }
-    if (epilogue.gate) StoreGate(buffers.gate, place, open);
+    if (epilogue.gate) StoreGate(buffers.gate, place, open, slots.Gate(share.last_round));
   };
-  Pipeline<V, Heading::kBack, kDepth>(p.tiling, share, fetch, prepare, write);
+  Pipeline<V, Heading::kBack, V::kResources.depth>(p.tiling, share, fetch, prepare, write);
 }
 
 template <typename V>
@@ -99,13 +105,15 @@ BN_DEVICE void PrefetchWhatFollows(const ForwardParameters& p, int round, const 
 }
 
 template <typename V>
-BN_KERNEL void BatchNormForward(BN_PARAMETER ForwardParameters p) {
+BN_KERNEL(V::kResources.max_threads)
+void BatchNormForward(BN_PARAMETER ForwardParameters p) {
   const ForwardBuffers& buffers = p.buffers;
   const bool reduces = p.problem.phases != Phases::kApply;
   const bool applies = p.problem.phases != Phases::kReduce;
   const bool reports = RankInTeam(p.tiling, BlockIndex()) == 0;
   for (int round = 0; round < p.tiling.rounds; ++round) {
     const Share share = ShareOf(p.tiling, round, BlockIndex(), ThreadIndex());
+    ForwardSlots<V> slots(p.staging);
     const bool leads = ThreadIndex() < share.channels;
     const int64_t channel = share.first_channel + ThreadIndex();
     // Loaded early, so that the reduction hides their latency.
@@ -114,9 +122,9 @@ BN_KERNEL void BatchNormForward(BN_PARAMETER ForwardParameters p) {
     float mean = leads && !reduces ? buffers.mean[channel] : 0;
     float var = leads && !reduces ? buffers.var[channel] : 0;
     if (reduces) {
-      const Moments total =
-          ReduceSlice<V>(p.tiling, p.staging, round, LaneMoments<V>(p, share), applies || reports,
-                         p.workspace, [&] { PrefetchWhatFollows<V>(p, round, share); });
+      const Moments total = ReduceSlice<V>(
+          p.tiling, p.staging, round, LaneMoments<V>(p, share, slots), applies || reports,
+          p.workspace, [&] { PrefetchWhatFollows<V>(p, round, share); });
       mean = total.Mean();
       var = total.Variance();
       if (leads && reports) {
@@ -128,8 +136,9 @@ BN_KERNEL void BatchNormForward(BN_PARAMETER ForwardParameters p) {
     if (!applies) continue;
     const Affine affine{mean, scale * InverseDeviation(var, p.problem.epsilon), bias};
     Specialise<V>(
-        {p.problem.activation, buffers.residual != nullptr, V::kWholePackets && buffers.gate},
-        [&](const Epilogue& epilogue) BN_INLINE { WriteOutput<V>(p, share, affine, epilogue); },
+        {p.problem.activation, buffers.residual != nullptr, V::kPackets && buffers.gate},
+        [&](const Epilogue& epilogue)
+            BN_INLINE { WriteOutput<V>(p, share, slots, affine, epilogue); },
         Epilogue{Activation::kNone, false, false}, Epilogue{Activation::kRelu, false, false},
         Epilogue{Activation::kRelu, true, true});
   }

@@ -14,7 +14,7 @@
 
 #define BN_DEVICE __device__ __forceinline__
 #define BN_INLINE __attribute__((always_inline))
-#define BN_KERNEL __global__ __launch_bounds__(kMaxThreads, 1)
+#define BN_KERNEL(threads) __global__ __launch_bounds__(threads, 1)
 #define BN_PARAMETER const __grid_constant__
 
 namespace bn::cuda {
@@ -57,6 +57,11 @@ class CachePolicy {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy.bits));
     return policy;
   }
+  static BN_DEVICE CachePolicy Hold() {
+    CachePolicy policy;
+    asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy.bits));
+    return policy;
+  }
   uint64_t bits;
 };
 
@@ -72,11 +77,10 @@ BN_DEVICE void StartPacketCopy(void* shared, const void* global, CachePolicy pol
                : "memory");
 }
 
-// Reads only the first `bytes` of the word.
-BN_DEVICE void StartWordCopy(void* shared, const void* global, int bytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+BN_DEVICE void StartWordCopy(void* shared, const void* global, CachePolicy policy) {
+  asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2;"
                :
-               : "r"(SharedAddress(shared)), "l"(global), "r"(bytes)
+               : "r"(SharedAddress(shared)), "l"(global), "l"(policy.bits)
                : "memory");
 }
 
@@ -89,6 +93,17 @@ BN_DEVICE void AwaitCopies() {
 
 BN_DEVICE void PrefetchToL2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+BN_DEVICE void PrefetchToL1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
+BN_DEVICE void StoreByte(void* global, uint32_t byte, CachePolicy policy) {
+  asm volatile("st.global.L2::cache_hint.u8 [%0], %1, %2;"
+               :
+               : "l"(global), "r"(byte), "l"(policy.bits)
+               : "memory");
 }
 
 BN_DEVICE void StorePacket(void* global, const uint32_t (&words)[4], CachePolicy policy) {

@@ -46,7 +46,7 @@ auto WithVariant(DataType type, Access access, Visit visit) {
     using Type = decltype(element);
     if (access == Access::kRows) return visit(Variant<Type, Access::kRows>{});
     if (access == Access::kPackets) return visit(Variant<Type, Access::kPackets>{});
-    if (access == Access::kMaskedPackets) return visit(Variant<Type, Access::kMaskedPackets>{});
+    if (access == Access::kPartialPackets) return visit(Variant<Type, Access::kPartialPackets>{});
     return visit(Variant<Type, Access::kElements>{});
   };
   if (type == DataType::kFloat16) return with_type(Float16{});

@@ -20,28 +20,41 @@ int64_t CeilDiv(int64_t n, int64_t d) { return (n + d - 1) / d; }
 
 int Lanes(const Work& work) { return kPacketBytes / work.element_bytes; }
 
+int GranuleOf(const Work& work, Access access) {
+  return access == Access::kElements ? 1 : Lanes(work);
+}
+
+// Whether planes start off packet boundaries, and so are covered by packets that overhang them.
+bool Overhangs(const Work& work, Access access) {
+  return access == Access::kPartialPackets && !work.masked;
+}
+
 // How many consecutive `outer` indices make one run. More than one when a slice holds all channels
-// and a row alone is no whole number of granules: 8 rows of 3 channels are 3 packets.
-int64_t RowsPerRun(const Shape& shape, int granule) {
-  return granule / std::gcd(shape.channels * shape.inner, int64_t{granule});
+// and a row alone is no whole number of packets: 8 rows of 3 channels are 3 packets.
+int64_t RowsPerRun(const Work& work, Access access) {
+  if (access != Access::kPackets) return 1;
+  return Lanes(work) / std::gcd(work.shape.channels * work.shape.inner, int64_t{Lanes(work)});
 }
 
-bool GranulesFit(const Work& work, int granule, int slice_channels) {
-  const Shape& shape = work.shape;
-  if (granule == 1) return !work.gated;
+bool AccessFits(const Work& work, Access access, int slice_channels) {
+  if (access == Access::kElements) return !work.gated;
   if (!work.aligned) return false;
+  const Shape& shape = work.shape;
+  const int lanes = Lanes(work);
+  const bool whole_planes = shape.inner % lanes == 0;
+  const bool whole_runs =
+      shape.channels * shape.inner % lanes == 0 && slice_channels * shape.inner % lanes == 0;
+  if (access == Access::kRows) return !work.masked && whole_runs && shape.inner == 1;
+  if (access == Access::kPackets) {
+    const bool folds =
+        slice_channels == shape.channels && shape.outer % RowsPerRun(work, access) == 0;
+    return !work.masked && (whole_runs || folds);
+  }
   // A packet reads one byte of the mask for all its lanes, or an aligned byte for each.
-  const bool mask_per_row = shape.inner == 1 && shape.channels % granule == 0;
-  if (work.masked && !mask_per_row && shape.inner % granule != 0) return false;
-  if (slice_channels == shape.channels) return shape.outer % RowsPerRun(shape, granule) == 0;
-  return RowsPerRun(shape, granule) == 1 && slice_channels * shape.inner % granule == 0;
-}
-
-Access AccessOf(const Work& work, int granule) {
-  if (granule == 1) return Access::kElements;
-  if (work.masked) return Access::kMaskedPackets;
-  const bool rows = work.shape.inner == 1 && work.shape.channels % granule == 0;
-  return rows ? Access::kRows : Access::kPackets;
+  if (work.masked) return whole_runs && (shape.inner == 1 || whole_planes);
+  // The last packet must not overhang the buffer.
+  return slice_channels == 1 && !whole_planes && shape.inner > lanes &&
+         shape.elements() % lanes == 0;
 }
 
 // The place `granules` into a slice. A negative count lies in front of it.
@@ -54,10 +67,12 @@ Offset OffsetOf(const Tiling& tiling, int64_t granules) {
 
 std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
   const Shape& shape = work.shape;
-  const int granule = geometry.granule;
+  const int granule = GranuleOf(work, geometry.access);
   const int width = geometry.slice_channels;
-  const int64_t rows_per_run = RowsPerRun(shape, granule);
-  const int64_t run_granules = rows_per_run * width * shape.inner / granule;
+  const int64_t rows_per_run = RowsPerRun(work, geometry.access);
+  const int64_t run_elements = rows_per_run * width * shape.inner;
+  const int64_t overhang = Overhangs(work, geometry.access) ? granule - 1 : 0;
+  const int64_t run_granules = CeilDiv(run_elements + overhang, granule);
   // A lane keeps its channel only if every move covers whole runs, and the block's reduction
   // needs equally many threads for each channel.
   const int64_t period = width == 1 ? 1 : std::lcm(run_granules, int64_t{width});
@@ -67,7 +82,7 @@ std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
   }
 
   Tiling tiling{};
-  tiling.access = AccessOf(work, granule);
+  tiling.access = geometry.access;
   tiling.granule = granule;
   tiling.channels = shape.channels;
   tiling.group_elements = shape.outer * shape.channels * shape.inner;
@@ -78,6 +93,7 @@ std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
 
   tiling.run_granules = run_granules;
   tiling.short_run = Divisor(static_cast<int>(std::min(run_granules, kMostCounted)));
+  tiling.run_elements = run_elements;
   tiling.run_stride = rows_per_run * shape.channels * shape.inner;
   tiling.run_mask_stride = shape.inner;
   tiling.gap = tiling.run_stride - run_granules * granule;
@@ -110,9 +126,12 @@ std::optional<Staging> MakeStaging(const Work& work, const Geometry& geometry, i
   const bool forward = work.direction == Direction::kForward;
   const int step_bytes = geometry.threads * kPacketBytes;
   const int slot_bytes = forward ? step_bytes : 2 * step_bytes;
-  const int ring_slots = forward ? kMomentsDepth : kDepth;
-  const int scratch_bytes = kDepth * step_bytes;
-  const int gate_bytes = work.gated && !forward ? kDepth * geometry.threads * kGateWordBytes : 0;
+  const Resources resources = ResourcesOf(geometry.access);
+  const int ring_slots = forward ? resources.moments_depth : resources.depth;
+  const int stash_steps = forward ? resources.forward_stash : resources.backward_stash;
+  const int scratch_bytes = resources.depth * step_bytes;
+  const int gate_bytes =
+      work.gated && !forward ? resources.depth * geometry.threads * kGateWordBytes : 0;
   // Swizzling permutes entries within blocks of 8.
   const int table_bytes = static_cast<int>(CeilDiv(geometry.slice_channels, 8)) * 8 * kPacketBytes;
 
@@ -122,9 +141,15 @@ std::optional<Staging> MakeStaging(const Work& work, const Geometry& geometry, i
   const int slots = std::min(steps, fused ? room : ring_slots);
 
   Staging staging{};
-  staging.pinned_steps = !fused ? 0 : slots == steps ? steps : slots - ring_slots;
+  staging.slots = slots;
+  // The steps in flight while half of the stash is filled need slots beside that half.
+  const bool stash_fits = stash_steps > 0 && geometry.threads == resources.max_threads &&
+                          slots >= std::max(stash_steps, stash_steps / 2 + ring_slots);
+  staging.stashes = fused && steps > slots && stash_fits;
+  const int kept_steps = slots + (staging.stashes ? stash_steps : 0);
+  staging.pinned_steps = !fused ? 0 : steps <= kept_steps ? steps : kept_steps - ring_slots;
   staging.first_step_left_in_ring = fused ? steps - ring_slots : steps;
-  staging.prefetch_steps = std::min(steps, ring_slots);
+  staging.prefetch_steps = std::min(steps, resources.depth);
   staging.scratch = slots * slot_bytes;
   staging.gate_ring = staging.scratch + scratch_bytes;
   staging.channel_table = staging.gate_ring + gate_bytes;
@@ -134,20 +159,21 @@ std::optional<Staging> MakeStaging(const Work& work, const Geometry& geometry, i
 
 // The narrowest aligned slice times 1, 2, 3, 4, 6, 8, 12, ..., then the whole row. The multiples of
 // three are for widths such as 96 and 144, and are left out where they do not divide.
-std::vector<int> SliceWidths(const Work& work, int granule) {
+std::vector<int> SliceWidths(const Work& work, Access access) {
   const Shape& shape = work.shape;
-  const int64_t alignment = granule == 1 ? 1 : kSliceAlignment;
+  const int64_t alignment = access == Access::kElements ? 1 : kSliceAlignment;
   const int narrowest = static_cast<int>(alignment / std::gcd(shape.inner, alignment));
+  const int widest = ResourcesOf(access).max_threads;
   std::vector<int> widths;
   const auto add = [&](int64_t width) {
-    if (width < shape.channels && width <= kMaxThreads) widths.push_back(static_cast<int>(width));
+    if (width < shape.channels && width <= widest) widths.push_back(static_cast<int>(width));
   };
   if (narrowest > 1) add(1);
-  for (int width = narrowest; width <= kMaxThreads; width *= 2) {
+  for (int width = narrowest; width <= widest; width *= 2) {
     add(width);
     if (shape.channels % (3 * width) == 0) add(3 * width);
   }
-  if (shape.channels <= kMaxThreads) widths.push_back(static_cast<int>(shape.channels));
+  if (shape.channels <= widest) widths.push_back(static_cast<int>(shape.channels));
   return widths;
 }
 
@@ -183,13 +209,15 @@ std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
   // Small blocks that queue for the device share a multiprocessor, each with its part of the
   // memory.
   constexpr int kSharedBytesPerBlock = 1024;
-  const int neighbours = blocks > device.multiprocessors ? kMaxThreads / geometry.threads : 1;
+  const int neighbours = blocks > device.multiprocessors
+                             ? ResourcesOf(geometry.access).max_threads / geometry.threads
+                             : 1;
   const int shared_bytes =
       (device.shared_bytes + kSharedBytesPerBlock) / neighbours - kSharedBytesPerBlock;
   const std::optional<Staging> staging = MakeStaging(work, geometry, tiling->steps, shared_bytes);
   if (!staging) return std::nullopt;
 
-  Plan plan{*tiling, *staging, blocks, geometry.threads, false, 0};
+  Plan plan{*tiling, *staging, blocks, geometry.threads, neighbours, false, 0};
   if (geometry.team_size > 1 && work.phases != Phases::kApply) {
     plan.cooperative = true;
     // Two sets, because a fast block posts the next round's while a slow one reads this round's.
@@ -203,11 +231,12 @@ std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
 
 std::vector<Geometry> CandidateGeometries(const Work& work, const DeviceLimits& device) {
   std::vector<Geometry> candidates;
-  for (const int granule : {Lanes(work), 1}) {
-    for (const int width : SliceWidths(work, granule)) {
-      if (!GranulesFit(work, granule, width)) continue;
-      for (int threads = kMaxThreads; threads >= 2 * kWarpThreads; threads /= 2) {
-        AddTeamings(work, device, {granule, width, threads, 0, 0}, candidates);
+  for (const Access access : kAccesses) {
+    for (const int width : SliceWidths(work, access)) {
+      if (!AccessFits(work, access, width)) continue;
+      for (int threads = ResourcesOf(access).max_threads; threads >= 2 * kWarpThreads;
+           threads /= 2) {
+        AddTeamings(work, device, {access, width, threads, 0, 0}, candidates);
       }
     }
   }

@@ -29,7 +29,7 @@ struct Work {
 
 // The free choices of a plan.
 struct Geometry {
-  int granule;
+  Access access;
   int slice_channels;
   int threads;
   int teams;
@@ -41,6 +41,7 @@ struct Plan {
   Staging staging;
   int blocks;
   int threads;
+  int blocks_per_multiprocessor;
   bool cooperative;  // Whether blocks wait for each other.
   int64_t workspace_bytes;
 };

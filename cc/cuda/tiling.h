@@ -17,12 +17,36 @@
 namespace bn::cuda {
 
 inline constexpr int kPacketBytes = 16;
-inline constexpr int kMaxThreads = 512;
 
-// Steps that a thread keeps in flight. A multiprocessor needs about 40 KB under way to fill the
-// memory bus, and only the forward reduction reads a single tensor and writes none.
-inline constexpr int kDepth = 4;
-inline constexpr int kMomentsDepth = 8;
+// How a thread reaches its elements. Each has its own kernels, because the cheaper ones would be
+// bound by their address arithmetic if they paid for the general case.
+enum class Access {
+  kRows,            // Channels last: a packet is neighbouring channels of one row.
+  kPackets,         // Whole packets in any arrangement.
+  kPartialPackets,  // Some lanes do not count: they are masked, or overhang a plane of odd size.
+  kElements,        // One element at a time, where sizes or addresses forbid packets.
+};
+
+inline constexpr Access kAccesses[] = {Access::kRows, Access::kPackets, Access::kPartialPackets,
+                                       Access::kElements};
+
+// What a kernel is compiled for. A multiprocessor needs about 40 KB in flight to fill the memory
+// bus, and the walk for moments is the only one that moves a single tensor.
+struct Resources {
+  int max_threads;
+  int depth;  // Steps in flight.
+  int moments_depth;
+  int forward_stash;  // Steps kept in registers between the phases.
+  int backward_stash;
+};
+
+#ifndef BN_ROWS
+#define BN_ROWS 256, 8, 16, 44, 18
+#endif
+// Half the threads have twice the registers each, and what they do not need holds data.
+BN_HOST_DEVICE constexpr Resources ResourcesOf(Access access) {
+  return access == Access::kRows ? Resources{BN_ROWS} : Resources{512, 4, 8, 0, 0};
+}
 
 // Division of values below 2^31 by a fixed divisor, as a multiplication and a shift.
 class Divisor {
@@ -44,15 +68,6 @@ class Divisor {
   int divisor_ = 1;
   int shift_ = 0;
   uint32_t multiplier_ = 1;
-};
-
-// How a thread reaches its elements. Each has its own kernels, because the cheaper ones would be
-// bound by their address arithmetic if they paid for the general case.
-enum class Access {
-  kRows,           // Channels last: a packet is neighbouring channels of one row.
-  kPackets,        // Whole packets in any other arrangement.
-  kMaskedPackets,  // The same with a mask.
-  kElements,       // One element at a time, where sizes or addresses forbid packets.
 };
 
 // A place in a slice, or the distance between two.
@@ -77,6 +92,7 @@ struct Tiling {
 
   int64_t run_granules;  // In a full slice. A group's last slice may be narrower.
   Divisor short_run;     // The same, cut off above any team's size.
+  int64_t run_elements;
   int64_t run_stride;
   int64_t run_mask_stride;
   int64_t gap;  // Elements between the end of a run and the start of the next.
@@ -104,6 +120,7 @@ struct Share {
   int64_t first_channel;  // The slice's first index into per-channel values.
   int64_t mask_start;
   int index_in_team;
+  bool last_round;
   int channels;  // Zero if the team has no slice in this round.
   int moves;     // Moves below this touch memory.
 };
@@ -132,6 +149,7 @@ BN_HOST_DEVICE Share ShareOf(const Tiling& tiling, int round, int block, int thr
   share.first_channel = group * tiling.channels + slice_in_group * width;
   share.mask_start = group * tiling.group_mask_elements;
   share.index_in_team = RankInTeam(tiling, block) * tiling.active_threads + thread;
+  share.last_round = round + 1 == tiling.rounds;
   share.channels = channels_left < width ? static_cast<int>(channels_left) : width;
   if (slice >= tiling.slices) share.channels = 0;
   const bool active =
@@ -161,6 +179,16 @@ class Cursor {
   BN_HOST_DEVICE int64_t element() const { return place_.element; }
   BN_HOST_DEVICE int64_t mask_element() const { return place_.mask_element; }
 
+  // Runs that start off a packet boundary are covered by the aligned packets that overlap them.
+  // This is one bit for each lane of the packet around `element` that belongs to the run.
+  BN_HOST_DEVICE uint32_t LanesInRun(const Tiling& tiling, int lanes) const {
+    const int64_t first = place_.granule_in_run * lanes - (place_.element & (lanes - 1));
+    const int64_t left = tiling.run_elements - first;
+    const int begin = first < 0 ? static_cast<int>(-first) : 0;
+    const int end = left >= lanes ? lanes : static_cast<int>(left);
+    return end > begin ? (1u << end) - (1u << begin) : 0;
+  }
+
   BN_HOST_DEVICE void ToPreviousMove(const Tiling& tiling) { Add(tiling, tiling.move); }
 
   BN_HOST_DEVICE void ToNextMove(const Tiling& tiling) {
@@ -185,10 +213,14 @@ class Cursor {
   Offset place_;
 };
 
-// How a block uses its shared memory. A *slot* holds one step's packets of the tensors that both
-// phases read. The first steps keep a slot each; later ones pass through a ring, where the last
-// few are still found by the second phase.
+// How a block keeps data between the phases. A *slot* of shared memory holds one step's packets of
+// the tensors that both phases read. The first steps are pinned: each has a slot, and the very
+// first are then *stashed* in registers, which frees their slots for others. Later steps pass
+// through a ring, where the second phase still finds the last few. The rest are *spilled*, and read
+// again.
 struct Staging {
+  int slots;
+  bool stashes;
   int pinned_steps;
   int first_step_left_in_ring;
   int prefetch_steps;  // Requested into L2 before a team's barrier, to keep the bus busy.

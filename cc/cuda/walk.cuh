@@ -13,10 +13,12 @@ template <typename ElementType, Access kAccess>
 struct Variant {
   using Type = ElementType;
   static constexpr int kLanes = kLanesOf<Type>;
-  static constexpr bool kWholePackets = kAccess != Access::kElements;
+  static constexpr Resources kResources = ResourcesOf(kAccess);
   static constexpr bool kRows = kAccess == Access::kRows;
-  static constexpr bool kEveryLaneCounts = kRows || kAccess == Access::kPackets;
-  static constexpr int kMovesPerStep = kWholePackets ? 1 : kLanes;
+  static constexpr bool kPartial = kAccess == Access::kPartialPackets;
+  static constexpr bool kPackets = kAccess != Access::kElements;
+  static constexpr bool kEveryLaneCounts = kPackets && !kPartial;
+  static constexpr int kMovesPerStep = kPackets ? 1 : kLanes;
 };
 
 // Where a thread's packet of one step lies, in any tensor of x's shape.
@@ -27,24 +29,26 @@ class Place {
   static constexpr uint32_t kAllLanes = (1u << V::kLanes) - 1;
 
  public:
-  BN_DEVICE void SetMove(int index, const Cursor<V::kRows>& cursor, bool inside) {
-    elements_[index] = cursor.element();
+  BN_DEVICE void SetMove(const Tiling& tiling, int index, const Cursor<V::kRows>& cursor,
+                         bool inside) {
+    elements_[index] = V::kPartial ? cursor.element() & -V::kLanes : cursor.element();
     mask_elements_[index] = cursor.mask_element();
-    inside_ |= inside ? 1u << index : 0;
+    const uint32_t lanes = V::kPartial ? cursor.LanesInRun(tiling, V::kLanes) : 1u << index;
+    filled_ |= inside ? lanes : 0;
   }
 
-  BN_DEVICE bool inside() const { return inside_ != 0; }
+  BN_DEVICE bool inside() const { return filled_ != 0; }
   BN_DEVICE int64_t element() const { return elements_[0]; }
 
   // The copy may be complete only after `AwaitCopies`.
   BN_DEVICE void Fetch(const void* tensor, Packet* slot, CachePolicy policy) const {
     const Bits* data = static_cast<const Bits*>(tensor);
-    if constexpr (V::kWholePackets) {
+    if constexpr (V::kPackets) {
       StartPacketCopy(slot, data + element(), policy);
     } else {
       Packet packet{};
       Unrolled<V::kLanes>([&](int lane) {
-        const uint32_t bits = HasLane(inside_, lane) ? data[elements_[lane]] : 0;
+        const uint32_t bits = HasLane(filled_, lane) ? data[elements_[lane]] : 0;
         packet.words[lane / kLanesPerWord] |= bits << (lane % kLanesPerWord * 16);
       });
       *slot = packet;
@@ -53,37 +57,44 @@ class Place {
 
   BN_DEVICE void Prefetch(const void* tensor) const {
     Unrolled<V::kMovesPerStep>([&](int move) {
-      if (HasLane(inside_, move)) PrefetchToL2(static_cast<const Bits*>(tensor) + elements_[move]);
+      if (V::kPackets ? inside() : HasLane(filled_, move)) {
+        PrefetchToL2(static_cast<const Bits*>(tensor) + elements_[move]);
+      }
     });
+  }
+
+  BN_DEVICE void PrefetchMask(const uint8_t* mask) const {
+    if (V::kPartial && mask != nullptr) PrefetchToL1(mask + mask_elements_[0]);
   }
 
   BN_DEVICE void Store(void* tensor, const Packet& packet, CachePolicy policy) const {
     Bits* data = static_cast<Bits*>(tensor);
-    if constexpr (V::kWholePackets) {
+    if (V::kPackets && FilledLanes() == kAllLanes) {
       StorePacket(data + element(), packet.words, policy);
-    } else {
-      Unrolled<V::kLanes>([&](int lane) {
-        const uint32_t bits = packet.words[lane / kLanesPerWord] >> (lane % kLanesPerWord * 16);
-        if (HasLane(inside_, lane)) data[elements_[lane]] = static_cast<Bits>(bits);
-      });
+      return;
     }
+    Unrolled<V::kLanes>([&](int lane) {
+      const uint32_t bits = packet.words[lane / kLanesPerWord] >> (lane % kLanesPerWord * 16);
+      const int64_t index = V::kPackets ? element() + lane : elements_[lane % V::kMovesPerStep];
+      if (HasLane(filled_, lane)) data[index] = static_cast<Bits>(bits);
+    });
   }
 
-  // The lanes that hold an element of x. Only for a place that is inside.
-  BN_DEVICE uint32_t FilledLanes() const { return V::kWholePackets ? kAllLanes : inside_; }
+  // The lanes that hold an element of the slice. Only for a place that is inside.
+  BN_DEVICE uint32_t FilledLanes() const { return V::kEveryLaneCounts ? kAllLanes : filled_; }
 
   // Those of them that enter the statistics.
   BN_DEVICE uint32_t CountedLanes(const Tiling& tiling, const uint8_t* mask) const {
     if (V::kEveryLaneCounts || mask == nullptr) return FilledLanes();
     uint32_t counted = 0;
-    if constexpr (V::kWholePackets) {
+    if constexpr (V::kPackets) {
       if (tiling.run_mask_stride == 1) return mask[mask_elements_[0]] ? kAllLanes : 0;
       const auto* words = reinterpret_cast<const uint32_t*>(mask + mask_elements_[0]);
       Unrolled<V::kLanes>(
           [&](int lane) { counted |= words[lane / 4] & (0xffu << lane % 4 * 8) ? 1u << lane : 0; });
     } else {
       Unrolled<V::kLanes>([&](int lane) {
-        counted |= HasLane(inside_, lane) && mask[mask_elements_[lane]] ? 1u << lane : 0;
+        counted |= HasLane(filled_, lane) && mask[mask_elements_[lane]] ? 1u << lane : 0;
       });
     }
     return counted;
@@ -92,7 +103,7 @@ class Place {
  private:
   int64_t elements_[V::kMovesPerStep];
   int64_t mask_elements_[V::kMovesPerStep];
-  uint32_t inside_ = 0;
+  uint32_t filled_ = 0;
 };
 
 // The second phase retraces the first, so it starts with what was read last and is still cached.
@@ -117,7 +128,7 @@ class Walk {
     Place<V> place;
     Unrolled<V::kMovesPerStep>([&](int turn) {
       const int index = kOutward ? turn : V::kMovesPerStep - 1 - turn;
-      place.SetMove(index, cursor_, step * V::kMovesPerStep + index < moves_);
+      place.SetMove(tiling_, index, cursor_, step * V::kMovesPerStep + index < moves_);
       kOutward ? cursor_.ToNextMove(tiling_) : cursor_.ToPreviousMove(tiling_);
     });
     return place;
@@ -171,57 +182,5 @@ BN_DEVICE void PrefetchWalk(const Tiling& tiling, const Share& share, int steps,
     if (second != nullptr) place.Prefetch(second);
   }
 }
-
-// A thread's own packets in shared memory. No other thread touches them, so they need no barrier.
-template <int kTensors, int kRingSlots>
-class Slots {
- public:
-  explicit BN_DEVICE Slots(const Staging& staging) : staging_(staging) {}
-
-  BN_DEVICE Packet* Of(int step, int tensor = 0) const {
-    const int pinned = staging_.pinned_steps;
-    const int slot = step < pinned ? step : pinned + InRing<kRingSlots>(step);
-    return Own<Packet>(0, slot * kTensors + tensor);
-  }
-
-  // Shares its space with the reductions.
-  BN_DEVICE Packet* Extra(int step) const {
-    return Own<Packet>(staging_.scratch, InRing<kDepth>(step));
-  }
-
-  BN_DEVICE uint32_t* GateWord(int step) const {
-    return Own<uint32_t>(staging_.gate_ring, InRing<kDepth>(step));
-  }
-
-  // Whether the second phase has to read the step from global memory.
-  BN_DEVICE bool IsSpilled(int step) const {
-    return step >= staging_.pinned_steps && step < staging_.first_step_left_in_ring;
-  }
-
-  BN_DEVICE CachePolicy FirstReadPolicy(int step) const {
-    return IsSpilled(step) || (staging_.hints & 1) ? CachePolicy::Keep() : CachePolicy::Drop();
-  }
-  BN_DEVICE CachePolicy LastRead() const {
-    return staging_.hints & 2 ? CachePolicy::Keep() : CachePolicy::Drop();
-  }
-  BN_DEVICE CachePolicy Write() const {
-    return staging_.hints & 4 ? CachePolicy::Drop() : CachePolicy::Keep();
-  }
-
- private:
-  template <int kSize>
-  static BN_DEVICE int InRing(int step) {
-    static_assert((kSize & (kSize - 1)) == 0);
-    return step & (kSize - 1);
-  }
-
-  template <typename Value>
-  static BN_DEVICE Value* Own(int offset, int row) {
-    return reinterpret_cast<Value*>(SharedMemory() + offset) +
-           (row * BlockThreads() + ThreadIndex());
-  }
-
-  const Staging& staging_;
-};
 
 }  // namespace bn::cuda

@@ -135,11 +135,11 @@ unsigned SwapWithNeighbour(unsigned value) {
   return value;
 }
 
-void StartCopy(void* shared, const void* global, int bytes, int size) {
+void StartCopy(void* shared, const void* global, int bytes) {
   const auto offset = static_cast<char*>(shared) - SharedMemory();
-  if (offset < 0 || offset + size > grid->plan.staging.bytes) Fail("a copy misses shared memory");
-  if (reinterpret_cast<uintptr_t>(global) % size != 0) Fail("a copy is misaligned");
-  std::memset(shared, kPoison, size);
+  if (offset < 0 || offset + bytes > grid->plan.staging.bytes) Fail("a copy misses shared memory");
+  if (reinterpret_cast<uintptr_t>(global) % bytes != 0) Fail("a copy is misaligned");
+  std::memset(shared, kPoison, bytes);
   Running().batches.back().push_back({shared, global, bytes});
 }
 

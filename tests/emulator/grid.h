@@ -20,7 +20,7 @@ void SyncGrid();
 unsigned SwapWithNeighbour(unsigned value);
 
 // A copy lands only when it is awaited, so that a kernel that reads too early gets wrong data.
-void StartCopy(void* shared, const void* global, int bytes, int size);
+void StartCopy(void* shared, const void* global, int bytes);
 void CloseCopyBatch();
 void AwaitCopies(int batches_left);
 

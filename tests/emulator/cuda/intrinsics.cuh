@@ -10,7 +10,7 @@
 
 #define BN_DEVICE inline
 #define BN_INLINE
-#define BN_KERNEL
+#define BN_KERNEL(threads)
 #define BN_PARAMETER const
 
 namespace bn::cuda {
@@ -32,20 +32,25 @@ void SyncGrid(Meanwhile meanwhile) {
 
 struct CachePolicy {
   static CachePolicy Keep() { return {}; }
+  static CachePolicy Hold() { return {}; }
   static CachePolicy Drop() { return {}; }
 };
 
 inline void StartPacketCopy(void* shared, const void* global, CachePolicy) {
-  emulator::StartCopy(shared, global, kPacketBytes, kPacketBytes);
+  emulator::StartCopy(shared, global, kPacketBytes);
 }
-inline void StartWordCopy(void* shared, const void* global, int bytes) {
-  emulator::StartCopy(shared, global, bytes, 4);
+inline void StartWordCopy(void* shared, const void* global, CachePolicy) {
+  emulator::StartCopy(shared, global, 4);
 }
 template <int kBatchesLeft>
 void AwaitCopies() {
   emulator::AwaitCopies(kBatchesLeft);
 }
 inline void PrefetchToL2(const void*) {}
+inline void PrefetchToL1(const void*) {}
+inline void StoreByte(void* global, uint32_t byte, CachePolicy) {
+  *static_cast<uint8_t*>(global) = byte;
+}
 inline void StorePacket(void* global, const uint32_t (&words)[4], CachePolicy) {
   std::memcpy(global, words, sizeof(words));
 }

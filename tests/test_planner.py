@@ -1,0 +1,75 @@
+"""Launch planning, on the CPU: each element is covered once, within the device's limits."""
+
+import ctypes
+import math
+import random
+
+import pytest
+
+from tests.emulator.build import CC, ROOT, compiled
+
+# Multiprocessors and shared memory per block.
+DEVICES = {
+    "A100": (108, 163 << 10),
+    "Ada": (128, 99 << 10),
+    "H100": (132, 227 << 10),
+    "B200": (148, 227 << 10),
+    "small": (7, 48 << 10),
+}
+SIZES = (1, 1, 2, 3, 7, 8, 16, 24, 35, 49, 64, 100, 144, 196, 256, 333, 1001, 1024, 3136)
+
+
+@pytest.fixture(scope="module")
+def find_fault():
+    sources = (ROOT / "tests/native/planner.cc", CC / "cuda/plan.cc", CC / "cuda/cost.cc")
+    function = ctypes.CDLL(str(compiled(sources))).FindFault
+    function.restype = ctypes.c_char_p
+
+    def call(rng, shape, device):
+        aligned = rng.random() < 0.9
+        last = shape[3] if shape[3] > 1 else shape[2]
+        return function(
+            (ctypes.c_int64 * 4)(*shape),
+            rng.choice((2, 4)),
+            rng.randrange(2),
+            rng.randrange(3),
+            rng.random() < 0.3,
+            aligned and last % 8 == 0 and rng.random() < 0.3,
+            aligned,
+            ctypes.c_int64(rng.choice((1 << 20, 1 << 20, 1 << 14, 0))),
+            *DEVICES[device],
+            rng.random() < 0.9,
+            rng.randrange(1 << 20),
+        )
+
+    return call
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_random_shapes_are_covered_once(find_fault, device):
+    rng = random.Random(device)
+    checked = 0
+    while checked < 300:
+        inner = rng.choice((1, rng.choice(SIZES)))
+        shape = (rng.choice((1, 1, 2, 5)), rng.randrange(1, 10 ** rng.randint(1, 4)))
+        shape += (rng.choice(SIZES), inner)
+        if math.prod(shape) <= 200_000:
+            assert find_fault(rng, shape, device) is None, shape
+            checked += 1
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (1, 140, 32, 10**6),
+        (1, 2**27 + 1, 64, 1),
+        (1, 2**31 + 8, 3, 1),
+        (1, 1, 2, 2**32 + 1),
+        (70_000, 300, 256, 1),
+        (1, 3, 2**28, 1),
+    ],
+)
+def test_indices_stay_right_past_32_bits(find_fault, shape):
+    rng = random.Random(str(shape))
+    for _ in range(2):
+        assert find_fault(rng, shape, "H100") is None
