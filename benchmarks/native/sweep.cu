@@ -1,0 +1,130 @@
+// Times the candidate geometries of the cases on standard input: the data behind cc/cuda/cost.cc.
+//
+// A line is: groups outer channels inner type activation cotangents masked direction phases, with
+// the enumerations as numbers. Prints CSV, and fails if a geometry changes the result.
+#include <algorithm>
+#include <cstdio>
+#include <iostream>
+
+#include "cuda/cost.h"
+#include "harness.cuh"
+
+using namespace bn::harness;
+
+namespace {
+
+constexpr size_t kMostPlans = 48;
+constexpr double kSlowestRatio = 2.5;
+
+// Launches take the instances in turn, so that no input is left in L2 from its last use.
+double Microseconds(const std::vector<Instance>& instances, const Plan& plan, cudaStream_t stream) {
+  const int launches = std::max<int>(instances.size(), 4);
+  cudaGraph_t graph;
+  cudaGraphExec_t executable;
+  Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "capture");
+  for (int i = 0; i < launches; ++i) instances[i % instances.size()].Run(plan, stream);
+  Check(cudaStreamEndCapture(stream, &graph), "capture");
+  Check(cudaGraphInstantiate(&executable, graph), "instantiate");
+  cudaEvent_t events[2];
+  for (cudaEvent_t& event : events) {
+    Check(cudaEventCreate(&event), "create an event");
+    Check(cudaGraphLaunch(executable, stream), "launch a graph");
+    Check(cudaEventRecord(event, stream), "record");
+  }
+  Check(cudaStreamSynchronize(stream), "run a graph");
+  float milliseconds = 0;
+  Check(cudaEventElapsedTime(&milliseconds, events[0], events[1]), "read the time");
+  for (cudaEvent_t event : events) cudaEventDestroy(event);
+  cudaGraphExecDestroy(executable);
+  cudaGraphDestroy(graph);
+  return 1e3 * milliseconds / launches;
+}
+
+std::vector<Plan> LikeliestPlans(const Work& work, const DeviceLimits& device) {
+  std::vector<Plan> plans;
+  for (const Geometry& geometry : CandidateGeometries(work, device)) {
+    if (const auto plan = MakePlan(work, device, geometry)) plans.push_back(*plan);
+  }
+  const auto time = [&](const Plan& plan) { return EstimateMicroseconds(work, device, plan); };
+  std::stable_sort(plans.begin(), plans.end(), [&](auto& a, auto& b) { return time(a) < time(b); });
+  while (plans.size() > kMostPlans || time(plans.back()) > kSlowestRatio * time(plans.front())) {
+    plans.pop_back();
+  }
+  return plans;
+}
+
+bool Sweep(const std::string& label, const Case& c, cudaStream_t stream) {
+  const DeviceLimits device = CurrentDevice();
+  const Instance reference(c);
+  const Work work = reference.work();
+  reference.Run(ChoosePlan(work, device), nullptr);
+  std::vector<Instance> instances;
+  const int64_t copies = std::min<int64_t>(4 * device.l2_bytes / reference.bytes() + 1, 24);
+  for (int copy = 0; copy < copies; ++copy) instances.emplace_back(c);
+
+  bool all_right = true;
+  const auto report = [&](const Plan& plan) {
+    const bool right = instances[0].Reproduces(reference, plan);
+    all_right &= right;
+    const Tiling& t = plan.tiling;
+    const double time = Microseconds(instances, plan, stream);
+    std::printf("%s,%d,%d,%d,%d,%d,%d,%d,%.2f,%.2f,%d,%d,%d,%d,%d,%d\n", label.c_str(),
+                static_cast<int>(t.access), t.slice_channels.value(), plan.threads, t.teams.value(),
+                t.team_size, plan.staging.prefetch_steps, plan.staging.hints,
+                EstimateMicroseconds(work, device, plan), time, right, t.steps, t.rounds,
+                std::max(0, plan.staging.first_step_left_in_ring - plan.staging.pinned_steps),
+                plan.blocks_per_multiprocessor, t.active_threads);
+    return time;
+  };
+  Plan best;
+  double best_time = 1e30;
+  for (Plan plan : LikeliestPlans(work, device)) {
+    double t = report(plan);
+    if (t < best_time) best_time = t, best = plan;
+    if (work.gated && plan.tiling.rounds > 1 && t < 1.4 * best_time) {
+      plan.staging.hints = 2;
+      report(plan);
+    }
+  }
+  {
+    Plan p = best;
+    p.staging.hints = 1;
+    report(p);
+  }
+  for (int pre : {0, 2, 4, 8, 12}) {
+    Plan p = best;
+    p.staging.hints = 8;
+    p.staging.prefetch_steps = std::min(pre, p.tiling.steps);
+    report(p);
+  }
+  return all_right;
+}
+
+}  // namespace
+
+int main() {
+  cudaStream_t stream;
+  Check(cudaStreamCreate(&stream), "create a stream");
+  const DeviceLimits device = CurrentDevice();
+  std::fprintf(stderr, "%d multiprocessors, %d bytes shared, %ld bytes of L2, %.0f bytes/us\n",
+               device.multiprocessors, device.shared_bytes, device.l2_bytes,
+               device.bytes_per_microsecond);
+  std::puts(
+      "case,access,slice_channels,threads,teams,team_size,prefetch,hints,estimate,time,right,steps,"
+      "rounds,spilled,neighbours,active");
+  bool all_right = true;
+  for (std::string line; std::getline(std::cin, line);) {
+    Shape s;
+    int type, activation, cotangents, masked, direction, phases;
+    if (std::sscanf(line.c_str(), "%ld %ld %ld %ld %d %d %d %d %d %d", &s.groups, &s.outer,
+                    &s.channels, &s.inner, &type, &activation, &cotangents, &masked, &direction,
+                    &phases) != 10) {
+      std::fprintf(stderr, "expected ten numbers, got: %s\n", line.c_str());
+      return 2;
+    }
+    const Problem problem{s, DataType(type), Phases(phases), Activation(activation), 1e-5f};
+    all_right &= Sweep(line, {problem, Direction(direction), cotangents, masked != 0}, stream);
+    std::fflush(stdout);
+  }
+  return all_right ? 0 : 1;
+}

@@ -1,0 +1,86 @@
+// Runs small cases of every kernel variant under several geometries, for compute-sanitizer.
+#include <cstdio>
+#include <map>
+
+#include "harness.cuh"
+
+using namespace bn::harness;
+
+namespace {
+
+// Channels last, folded rows, odd rows, short planes, long planes and odd planes.
+constexpr Shape kShapes[] = {{2, 301, 16, 1}, {1, 800, 3, 1},  {1, 101, 35, 1},
+                             {1, 6, 16, 49},  {1, 3, 2, 1304}, {1, 4, 2, 701}};
+// Enough for one block to fill its shared memory and its registers, and still spill.
+constexpr Shape kStashedShape = {1, 26000, 8, 1};
+
+struct Tally {
+  std::map<Access, int> launches;
+  int mismatches = 0;
+};
+
+// The first candidate of each access that fits `device`, as a single team of `team_size`.
+std::vector<Plan> PlansFor(const Work& work, const DeviceLimits& device, int threads,
+                           int team_size) {
+  std::vector<Plan> plans;
+  for (const Geometry& candidate : CandidateGeometries(work, device)) {
+    if (!plans.empty() && plans.back().tiling.access == candidate.access) continue;
+    const int64_t slices = work.shape.channels / candidate.slice_channels;
+    const Geometry geometry{candidate.access, candidate.slice_channels, threads, 1, team_size};
+    const auto plan = MakePlan(work, device, geometry);
+    if (plan && slices <= 2) plans.push_back(*plan);
+  }
+  return plans;
+}
+
+void RunCase(const Case& c, int threads, int shared_bytes, int team_size, Tally& tally) {
+  const Instance reference(c);
+  const Instance instance(c);
+  DeviceLimits device = CurrentDevice();
+  device.multiprocessors = 4;
+  reference.Run(ChoosePlan(reference.work(), device), nullptr);
+  device.shared_bytes = shared_bytes;
+  for (const Plan& plan : PlansFor(reference.work(), device, threads, team_size)) {
+    if (shared_bytes == CurrentDevice().shared_bytes && !plan.staging.stashes) continue;
+    tally.mismatches += !instance.Reproduces(reference, plan);
+    ++tally.launches[plan.tiling.access];
+  }
+}
+
+// Successive calls take the activations, residuals, phases and team sizes in turn.
+void RunSmallCases(DataType type, const Shape& shape, bool masked, Tally& tally) {
+  constexpr int kLittleSharedMemory = 18 << 10;
+  static int turn = 0;
+  for (const Phases phases : {Phases::kBoth, ++turn % 2 ? Phases::kReduce : Phases::kApply}) {
+    const Problem problem{shape, type, phases, Activation((turn + turn / 4) % 4), 1e-5f};
+    for (const Direction direction : {Direction::kForward, Direction::kBackward}) {
+      const Case c{problem, direction, (turn + turn / 12) % 3, masked};
+      RunCase(c, 64, kLittleSharedMemory, turn % 5 == 0 ? 1 : 2, tally);
+    }
+  }
+}
+
+}  // namespace
+
+int main() {
+  Tally tally;
+  for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
+    for (const Shape& shape : kShapes) {
+      for (const bool masked : {false, true}) RunSmallCases(type, shape, masked, tally);
+    }
+    for (const Direction direction : {Direction::kForward, Direction::kBackward}) {
+      const Problem problem{kStashedShape, type, Phases::kBoth, Activation::kRelu, 1e-5f};
+      RunCase({problem, direction, 1, false}, ResourcesOf(Access::kRows).max_threads,
+              CurrentDevice().shared_bytes, 1, tally);
+    }
+    std::printf("type %d, launches by access:", static_cast<int>(type));
+    for (const Access access : kAccesses) {
+      std::printf(" %d", tally.launches[access]);
+      tally.mismatches += tally.launches[access] == 0;
+    }
+    std::printf("; %d faults so far\n", tally.mismatches);
+    std::fflush(stdout);
+    tally.launches.clear();
+  }
+  return tally.mismatches != 0;
+}
