@@ -46,7 +46,7 @@ def _cotangent(value):
 
 def assert_same(actual, expected, tolerance=2e-5):
     """Values are close, and types are equal."""
-    actual, expected = jax.tree.leaves(actual), jax.tree.leaves(expected)
+    actual, expected = (jax.tree.leaves(jax.device_get(tree)) for tree in (actual, expected))
     assert [leaf.dtype for leaf in actual] == [leaf.dtype for leaf in expected]
     for part in np.real, np.imag:
         harness.assert_close(*([part(x) for x in xs] for xs in (actual, expected)), tolerance)

@@ -120,6 +120,13 @@ def test_types_promote_like_the_originals(mode, x_dtype, options):
     assert ours == original
 
 
+def test_ema_mode_takes_half_precision_input_with_float32_state():
+    x = X.astype(jnp.bfloat16)
+    run, *arguments = history(BatchNorm, x, mode="ema")
+    expected, *widened = history(eqx.nn.BatchNorm, x.astype(np.float32), mode="ema")
+    assert_same(jax.jit(run)(*arguments)[0], jax.jit(expected)(*widened)[0])
+
+
 def test_complex_input_falls_back():
     x = (X + 1j * X[::-1]).astype(np.complex64)
     cases = (history(c, x, mode="batch", dtype=x.dtype) for c in (BatchNorm, eqx.nn.BatchNorm))

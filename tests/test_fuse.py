@@ -17,6 +17,10 @@ BF16 = jnp.bfloat16
 WEIGHTS = normal(4, (8, 8))
 
 
+def project(y):
+    return jnp.matmul(y, WEIGHTS, precision="highest")
+
+
 def frozen(x):
     return bn.batch_norm_inference(x, SCALE, BIAS, BIAS, 1 + SCALE**2)
 
@@ -145,7 +149,7 @@ def test_a_call_keeps_its_own_residual_and_activation():
 
 def two_blocks(x, r):
     y = relu(norm(x) + r)
-    return relu(norm(y @ WEIGHTS) + y)
+    return relu(norm(project(y)) + y)
 
 
 def test_a_block_with_two_readers_gets_both_cotangents(backend):
@@ -160,7 +164,7 @@ def test_a_block_with_two_readers_gets_both_cotangents(backend):
 def test_fusing_twice_changes_nothing():
     def function(x, r):
         y = norm(x) + r
-        return relu(y), y @ WEIGHTS
+        return relu(y), project(y)
 
     once = bn.fuse(function)
     assert str(jax.make_jaxpr(bn.fuse(once))(X, R)) == str(jax.make_jaxpr(once)(X, R))

@@ -141,6 +141,19 @@ def test_running_variance(unbiased, expected):
     np.testing.assert_allclose(state["batch_stats"]["var"], expected, rtol=1e-6)
 
 
+def test_a_large_mean_does_not_cancel():
+    x, layer = np.array([[9999], [10001]], np.float32), BatchNorm(False)
+    y, _ = jax.jit(lambda: stepper(layer)(layer.init(KEY, x), x))()
+    np.testing.assert_allclose(y[:, 0], [-0.999995, 0.999995], rtol=1e-6)
+
+
+def test_no_data_leaves_the_running_statistics_alone():
+    variables = variables_for(X)
+    for x, mask in (X[:0], None), (X, np.array(False)):
+        _, state = jax.jit(stepper(BatchNorm(False), mask=mask))(variables, x)
+        assert_same(state, variables["batch_stats"], 0)
+
+
 def test_statistics_span_a_named_axis_of_single_examples():
     x, variables = X[:, 0, 0], variables_for(X)
     mapped = jax.vmap(stepper(BatchNorm(False, axis_name="i")), (None, 0), (0, None), "i")

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
-from jax_cudnn_bn._fuse.graph import Graph
+from jax_cudnn_bn._fuse.graph import Graph, type_of
 from jax_cudnn_bn._problem import Activation
 
 _RELUS: dict[Activation, Any] = {"relu": jax.nn.relu, "relu6": jax.nn.relu6}
@@ -31,7 +31,7 @@ def match(graph: Graph, value: Var) -> tuple[Activation, list[JaxprEqn]] | None:
     if len(readers) == 2 and by_primitive.keys() == {primitives.logistic_p, primitives.mul_p}:
         sigmoid, product = by_primitive[primitives.logistic_p], by_primitive[primitives.mul_p]
         gate = sigmoid.outvars[0]
-        same_type = product.outvars[0].aval.dtype == value.aval.dtype
+        same_type = type_of(product.outvars[0]).dtype == type_of(value).dtype
         if same_type and graph.use_count(gate) == 1 and graph.readers(gate) == [product]:
             return "silu", [sigmoid, product]
     return None

@@ -6,6 +6,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jax_cudnn_bn import _primitives
+from jax_cudnn_bn._fuse.graph import type_of
 from jax_cudnn_bn._options import Options
 from jax_cudnn_bn._problem import Activation
 
@@ -66,8 +67,8 @@ def result(call: JaxprEqn) -> Var:
 
 def residual_dtype(call: JaxprEqn, given: np.dtype) -> np.dtype:
     """The type in which the call takes a residual of the `given` type."""
-    x_dtype = operand(call, "x").aval.dtype
-    return given if given == x_dtype else operand(call, "scale").aval.dtype
+    x_dtype = type_of(operand(call, "x")).dtype
+    return given if given == x_dtype else type_of(operand(call, "scale")).dtype
 
 
 def with_options(call: JaxprEqn, **changes: Any) -> JaxprEqn:
@@ -81,8 +82,8 @@ def with_tail(
     if residual is not None:
         params = {**call.params, "operands": (*call.params["operands"], "residual")}
         call = call.replace(invars=[*call.invars, residual], params=params)
-        call = with_options(call, residual_dtype=residual.aval.dtype)
-    call = with_options(call, activation=activation, dtype=y.aval.dtype, open_ended=False)
+        call = with_options(call, residual_dtype=type_of(residual).dtype)
+    call = with_options(call, activation=activation, dtype=type_of(y).dtype, open_ended=False)
     return call.replace(outvars=[y, *call.outvars[1:]])
 
 

@@ -2,11 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
+from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var
 
 Atom = Var | Literal
+
+
+def type_of(value: Atom) -> ShapedArray:
+    return cast(ShapedArray, value.aval)
 
 
 def fresh(model: Atom, **changes: Any) -> Var:

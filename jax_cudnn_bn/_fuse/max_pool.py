@@ -6,7 +6,7 @@ import jax
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from jax_cudnn_bn._fuse import calls, pooling, views
-from jax_cudnn_bn._fuse.graph import Graph
+from jax_cudnn_bn._fuse.graph import Graph, type_of
 from jax_cudnn_bn._fuse.pooling import Window, Windows
 
 
@@ -16,7 +16,7 @@ def absorb(graph: Graph, call: JaxprEqn) -> bool:
         return False
     value, passed = calls.result(call), []
     # For each axis of `value`, the axis of x that it is, or None for a new one of size 1.
-    axes: list[int | None] | None = list(range(value.aval.ndim))
+    axes: list[int | None] = list(range(type_of(value).ndim))
     while graph.use_count(value) == 1 and not graph.is_output(value):
         (eqn,) = graph.readers(value)
         passed.append(eqn)
@@ -25,10 +25,10 @@ def absorb(graph: Graph, call: JaxprEqn) -> bool:
             if windows is not None:
                 graph.merge(call, passed, _pool_first(call, eqn, axes, windows))
             return windows is not None
-        axes = views.track_axes(eqn, axes)
-        if axes is None:
+        moved = views.track_axes(eqn, axes)
+        if moved is None:
             break
-        value = eqn.outvars[0]
+        value, axes = eqn.outvars[0], moved
     return False
 
 
@@ -50,7 +50,7 @@ def _may_pool_first(call: JaxprEqn) -> bool:
 
 def _windows(call: JaxprEqn, pool: JaxprEqn, axes: list[int | None]) -> Windows | None:
     """The pool's windows on x's axes, or None if it is not a plain pool within each channel."""
-    params, options, x = pool.params, calls.options(call), calls.operand(call, "x").aval
+    params, options, x = pool.params, calls.options(call), type_of(calls.operand(call, "x"))
     if any(step != 1 for step in (*params["base_dilation"], *params["window_dilation"])):
         return None
     windows: list[Window | None] = [None] * x.ndim
@@ -88,7 +88,7 @@ def _pool_first(
         return [jax.lax.expand_dims(y, new), *statistics]
 
     with call.ctx.manager:
-        traced = jax.make_jaxpr(jax.jit(replacement))(*(atom.aval for atom in call.invars))
+        traced = jax.make_jaxpr(jax.jit(replacement))(*(type_of(atom) for atom in call.invars))
     (eqn,) = traced.eqns
     results: list[Var] = [*pool.outvars, *call.outvars[1:]]
     return [eqn.replace(invars=call.invars, outvars=results, source_info=call.source_info)]

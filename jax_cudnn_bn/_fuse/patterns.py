@@ -3,7 +3,7 @@
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from jax_cudnn_bn._fuse import calls, views
-from jax_cudnn_bn._fuse.graph import Graph, fresh
+from jax_cudnn_bn._fuse.graph import Graph, fresh, type_of
 from jax_cudnn_bn._fuse.tail import Tail
 
 # Operations that read their operand from memory, whoever computes it.
@@ -23,16 +23,16 @@ def absorb_tail(graph: Graph, call: JaxprEqn, tail: Tail) -> JaxprEqn:
     if residual is not None:
         before = views.undo(tail.reshapes_before_add, residual)
         residual = _last_value(before, residual)
-        before += views.cast(residual, calls.residual_dtype(call, residual.aval.dtype), call)
+        before += views.cast(residual, calls.residual_dtype(call, type_of(residual).dtype), call)
         residual = _last_value(before, residual)
 
-    x_dtype, y_dtype = calls.operand(call, "x").aval.dtype, calls.result(call).aval.dtype
+    x_dtype, y_dtype = type_of(calls.operand(call, "x")).dtype, type_of(calls.result(call)).dtype
     # The kernels want x and y of one type, so a cast down from that type stays outside.
     keeps_type = x_dtype == y_dtype and tail.dtype.itemsize < y_dtype.itemsize
     y = fresh(calls.result(call), dtype=y_dtype if keeps_type else tail.dtype)
     after = [calls.with_tail(call, y, residual, tail.activation)]
     after += views.redo([eqn for eqn in tail.eqns if views.is_reshape(eqn)], y)
-    after += views.cast(_last_value(after, y), tail.result.aval.dtype, call)
+    after += views.cast(_last_value(after, y), type_of(tail.result).dtype, call)
     after[-1] = after[-1].replace(outvars=[tail.result, *after[-1].outvars[1:]])
     graph.merge(call, tail.eqns, [*before, *after])
     return after[0]

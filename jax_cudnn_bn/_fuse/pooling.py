@@ -128,7 +128,7 @@ def _select_backward(
                 for array in (winner, share)
             )
             offsets.append(shift * window.stride + np.arange(window.stride))
-        own = np.expand_dims(_code(windows, np.ix_(*offsets)), others)
+        own = np.expand_dims(_code(windows, np.ix_(*offsets)), tuple(others))
         winner, share = (lax.expand_dims(array, place_axes) for array in (winner, share))
         total = total + jnp.where(winner == own, share, 0)
 

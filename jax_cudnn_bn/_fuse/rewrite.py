@@ -11,7 +11,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from jax_cudnn_bn._fuse import calls, inline, max_pool, patterns, tail
-from jax_cudnn_bn._fuse.graph import Graph, fresh
+from jax_cudnn_bn._fuse.graph import Graph, fresh, type_of
 from jax_cudnn_bn._fuse.report import FusedCall
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ def _fuse_call(graph: Graph, call: JaxprEqn) -> FusedCall:
     return FusedCall(
         name=str(call.source_info.name_stack),
         source=source_info_util.summarize(call.source_info),
-        shape=calls.result(call).aval.shape,
+        shape=type_of(calls.result(call)).shape,
         absorbed=tuple(absorbed),
         reason=reason,
     )

@@ -6,7 +6,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from jax_cudnn_bn._fuse import activations, calls, views
-from jax_cudnn_bn._fuse.graph import Graph
+from jax_cudnn_bn._fuse.graph import Graph, type_of
 from jax_cudnn_bn._problem import Activation
 
 
@@ -32,14 +32,14 @@ class Tail:
 
 def follow(graph: Graph, producer: JaxprEqn, value: Var, *, may_add: bool) -> Tail:
     """The tail of `value`, which `producer` computes."""
-    tail = Tail(value, value.aval.dtype)
+    tail = Tail(value, type_of(value).dtype)
     passed: list[JaxprEqn] = []
     narrowed = False
     while True:
         if found := activations.match(graph, value):
             name, eqns = found
             # A ReLU commutes exactly with a widening cast, so the call keeps the cheaper type.
-            dtype = value.aval.dtype if narrowed or name == "silu" else tail.dtype
+            dtype = type_of(value).dtype if narrowed or name == "silu" else tail.dtype
             return dataclasses.replace(
                 tail,
                 result=eqns[-1].outvars[0],
@@ -56,13 +56,13 @@ def follow(graph: Graph, producer: JaxprEqn, value: Var, *, may_add: bool) -> Ta
             may_add = False
             tail = Tail(
                 result,
-                result.aval.dtype,
+                type_of(result).dtype,
                 eqns=tuple(passed),
                 residual=_other_operand(eqn, value),
                 reshapes_before_add=tuple(filter(views.is_reshape, passed)),
             )
         elif views.is_cast(eqn):
-            narrowed = narrowed or result.aval.dtype.itemsize <= value.aval.dtype.itemsize
+            narrowed = narrowed or type_of(result).dtype.itemsize <= type_of(value).dtype.itemsize
         value = result
 
 
@@ -85,7 +85,9 @@ def _obstacle(
     if not may_add:
         return "a second add follows"
     other = _other_operand(eqn, value)
-    if not isinstance(other, Var) or not other.aval == value.aval == eqn.outvars[0].aval:
+    if not isinstance(other, Var) or not type_of(other) == type_of(value) == type_of(
+        eqn.outvars[0]
+    ):
         return "the add broadcasts an operand"
     if not graph.can_delay(producer, eqn, other):
         return "the add's other operand depends on this call"

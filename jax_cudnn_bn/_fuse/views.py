@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from jax_cudnn_bn._fuse.graph import fresh
+from jax_cudnn_bn._fuse.graph import fresh, type_of
 
 _FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32)))
 
@@ -15,7 +15,7 @@ _FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32)))
 def is_cast(eqn: JaxprEqn) -> bool:
     if eqn.primitive is not primitives.convert_element_type_p:
         return False
-    before, after = eqn.invars[0].aval, eqn.outvars[0].aval
+    before, after = type_of(eqn.invars[0]), type_of(eqn.outvars[0])
     # A call on narrower data has no double-precision arithmetic to offer.
     return after.dtype in _FLOATS and after == before.update(dtype=after.dtype)
 
@@ -25,13 +25,13 @@ def is_reshape(eqn: JaxprEqn) -> bool:
     if eqn.primitive is primitives.reshape_p:
         return eqn.params["dimensions"] is None
     if eqn.primitive is primitives.broadcast_in_dim_p:
-        return eqn.invars[0].aval.size == eqn.outvars[0].aval.size
+        return type_of(eqn.invars[0]).size == type_of(eqn.outvars[0]).size
     return eqn.primitive in (primitives.transpose_p, primitives.squeeze_p)
 
 
 def cast(value: Var, dtype: np.dtype, origin: JaxprEqn) -> list[JaxprEqn]:
     """Equations that convert a value, with the source location of `origin`."""
-    if value.aval.dtype == dtype:
+    if type_of(value).dtype == dtype:
         return []
     params = {"new_dtype": dtype, "weak_type": False, "sharding": None}
     result = fresh(value, dtype=dtype, weak_type=False)
@@ -42,7 +42,7 @@ def redo(reshapes: Sequence[JaxprEqn], value: Var) -> list[JaxprEqn]:
     """Equations that apply `reshapes` to another value."""
     eqns = []
     for eqn in reshapes:
-        result = fresh(eqn.outvars[0], dtype=value.aval.dtype)
+        result = fresh(eqn.outvars[0], dtype=type_of(value).dtype)
         eqns.append(eqn.replace(invars=[value], outvars=[result]))
         value = result
     return eqns
@@ -52,15 +52,17 @@ def undo(reshapes: Sequence[JaxprEqn], value: Var) -> list[JaxprEqn]:
     """Equations that take a value shaped like the result of `reshapes` to their operand's shape."""
     eqns = []
     for eqn in reversed(reshapes):
-        result = fresh(eqn.invars[0], dtype=value.aval.dtype)
+        result = fresh(eqn.invars[0], dtype=type_of(value).dtype)
         params: dict[str, Any]
         if eqn.primitive is primitives.transpose_p:
             primitive = primitives.transpose_p
             params = {"permutation": tuple(np.argsort(eqn.params["permutation"]).tolist())}
         else:
             primitive = primitives.reshape_p
-            sharding = result.aval.sharding if result.aval.sharding.mesh.explicit_axes else None
-            params = {"new_sizes": result.aval.shape, "dimensions": None, "sharding": sharding}
+            sharding = (
+                type_of(result).sharding if type_of(result).sharding.mesh.explicit_axes else None
+            )
+            params = {"new_sizes": type_of(result).shape, "dimensions": None, "sharding": sharding}
         eqns.append(
             eqn.replace(primitive=primitive, invars=[value], outvars=[result], params=params)
         )
@@ -79,5 +81,5 @@ def track_axes(eqn: JaxprEqn, labels: list[int | None]) -> list[int | None] | No
         return [label for axis, label in enumerate(labels) if axis not in eqn.params["dimensions"]]
     if eqn.primitive is primitives.broadcast_in_dim_p and is_reshape(eqn):
         placed = dict(zip(eqn.params["broadcast_dimensions"], labels, strict=True))
-        return [placed.get(axis) for axis in range(eqn.outvars[0].aval.ndim)]
+        return [placed.get(axis) for axis in range(type_of(eqn.outvars[0]).ndim)]
     return None
