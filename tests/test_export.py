@@ -34,6 +34,16 @@ def test_a_symbolic_batch(backend):
         harness.assert_close(exported.call(*args), jax.jit(step(plain))(*args))
 
 
+def test_every_size_symbolic(split_backend):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, channels"), np.float32)
+    vector = jax.ShapeDtypeStruct(x.shape[1:], np.float32)
+    exported = round_trip(step(ours), x, vector, vector, x, x)
+    assert harness.launches(exported.mlir_module()) == harness.fused(split_backend)
+    for channels in (8, 11):
+        args = operands((5, channels))
+        harness.assert_close(exported.call(*args), jax.jit(step(plain))(*args))
+
+
 @pytest.mark.extension
 def test_a_named_map_over_a_symbolic_batch_with_a_mask(split_backend):
     def per_example(x, scale, bias, residual, dy):
