@@ -1,6 +1,7 @@
 """A drop-in replacement for `flax.nnx.BatchNorm`, and `fuse` for functions that mutate modules."""
 
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -102,13 +103,16 @@ def fuse(fn: Callable[P, R]) -> _fuse.Fused[P, R]:
       fn: a module, a method of one, or a function that gets its modules as arguments. Changes to
         them reach the caller, as under `nnx.jit`.
     """
-    pure = _fuse.fuse(_call_on_copies)
     if not callable(fn):
         raise TypeError(f"fuse needs a function, but got fn={fn!r}. Pass it without calling it.")
+    pure = _fuse.fuse(_call_on_copies)
     # A method's module must be passed like any other argument.
     callee = (fn.__func__, fn.__self__) if inspect.ismethod(fn) else (fn,)
 
     def fused(*args: Any, **kwargs: Any) -> Any:
+        if _holds_refs((callee, args, kwargs)):
+            # A `jax.Ref` is updated in place under any trace, and a copy would lose the update.
+            return _fuse.fuse(fn)(*args, **kwargs)
         with nnx.update_context(_CONTEXT):
             inputs = nnx.to_tree(((*callee, *args), kwargs), ctxtag=_CONTEXT)
             _, result = nnx.from_tree(pure(inputs), ctxtag=_CONTEXT, is_inner=False)
@@ -121,12 +125,34 @@ def fuse(fn: Callable[P, R]) -> _fuse.Fused[P, R]:
 
 
 def _call_on_copies(inputs: Any, context: str | None = _CONTEXT) -> Any:
-    """Rebuilds the modules inside the trace. Returns their new state, and the result."""
+    """Rebuilds the modules inside the trace. Returns those that changed, and the result."""
     (fn, *args), kwargs = nnx.from_tree(
         inputs, ctxtag=context, is_inner=None if context is None else True
     )
-    leaves = jax.tree.leaves((fn, args, kwargs), is_leaf=_is_stateful)
-    return nnx.to_tree((list(filter(_is_stateful, leaves)), fn(*args, **kwargs)), ctxtag=context)
+    modules = _modules_in((fn, args, kwargs))
+    before = list(map(_snapshot, modules))
+    result = fn(*args, **kwargs)
+    # The others may belong to an outer trace, where even writing the same values is an error.
+    changed = [module for module, old in zip(modules, before, strict=True) if _differs(module, old)]
+    return nnx.to_tree((changed, result), ctxtag=context)
+
+
+def _modules_in(tree: Any) -> list[Any]:
+    return list(filter(_is_stateful, jax.tree.leaves(tree, is_leaf=_is_stateful)))
+
+
+def _holds_refs(tree: Any) -> bool:
+    nodes = (node for _, node in nnx.iter_graph(_modules_in(tree), graph=True))
+    return any(isinstance(node, nnx.Variable) and node.ref for node in nodes)
+
+
+def _snapshot(module: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(nnx.split(module, graph=True))
+
+
+def _differs(module: Any, snapshot: tuple[list[Any], Any]) -> bool:
+    (values, structure), (old_values, old_structure) = _snapshot(module), snapshot
+    return structure != old_structure or any(map(operator.is_not, values, old_values))
 
 
 def _is_stateful(value: Any) -> bool:

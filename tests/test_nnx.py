@@ -170,6 +170,19 @@ def test_fuse_keeps_random_streams_and_new_attributes():
     assert ours.seen[...] == original.seen[...]
 
 
+def test_fuse_takes_an_unchanged_module_from_outside_the_jit():
+    block = Block()
+    block.eval()
+    assert_same(jax.jit(fuse(block))(X), jax.jit(lambda x: block(x))(X))
+
+
+def test_fuse_keeps_updates_of_variables_that_are_refs():
+    with nnx.var_defaults(ref=True):
+        layer = BatchNorm(8, momentum=0.0, rngs=nnx.Rngs(0))
+    fuse(layer)(X)
+    harness.assert_close(layer.mean[...], X.mean((0, 1, 2)))
+
+
 def test_the_report_changes_no_state():
     block = Block()
     before = jax.tree.map(np.array, nnx.state(block, nnx.BatchStat))
