@@ -7,8 +7,9 @@ import pytest
 from tests import harness
 
 
-def start(script, *arguments):
-    return harness.start_python(f"examples/{script}.py", *arguments, PYTHONPATH=str(harness.ROOT))
+def start(script, *arguments, platforms="cpu"):
+    environment = {"PYTHONPATH": str(harness.ROOT), "JAX_PLATFORMS": platforms}
+    return harness.start_python(f"examples/{script}.py", *arguments, **environment)
 
 
 def accuracies(output):
@@ -24,7 +25,8 @@ def test_the_demo_reaches_its_accuracy():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["cuda", "cudnn"])
 def test_the_demo_reaches_its_accuracy_on_the_kernels(name):
-    output = harness.output_of(start("train_digits", "--implementation", name, "--require-kernels"))
+    flags = "--implementation", name, "--require-kernels"
+    output = harness.output_of(start("train_digits", *flags, platforms="cuda,cpu"))
     assert re.search(rf"batch norm backend: {name} \(\d+ custom calls\)\n", output)
     assert accuracies(output)[-1] >= 97
 

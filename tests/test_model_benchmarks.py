@@ -38,7 +38,7 @@ def test_a_failed_or_wrong_variant_is_reported():
         Case("resnet18", "good", "training", lambda: model, {}, data),
         Case("resnet18", "bad", "training", lambda: model, {"mode": "misspelt"}, data),
     ]
-    command.compile_all([group])
+    command.compile_all(group)
     command.measure(group, rounds=1, steps=1)
     good, bad = group
     assert good.record["losses"][-1] < good.record["losses"][0]

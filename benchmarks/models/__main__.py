@@ -10,7 +10,6 @@ import concurrent.futures
 import functools
 import json
 import pathlib
-import time
 import typing
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -44,7 +43,7 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=["resnet50", "mobilenet_v2", "resnet18"])
+    add("--models", nargs="+", choices=MODELS, default=["resnet50", "resnet18", "mobilenet_v2"])
     add(
         "--variants",
         nargs="+",
@@ -66,20 +65,17 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def make_groups(arguments: argparse.Namespace) -> list[list[Case]]:
-    """The cases to compare with each other, for each model and phase."""
-    groups = []
-    for name in arguments.models:
-        build = functools.cache(functools.partial(MODELS[name], shallow=arguments.shallow))
-        data = Data.make(build("original"), arguments.batch, arguments.side)
-        for phase in arguments.phases:
-            groups.append(
-                [
-                    Case(name, label, phase, functools.partial(build, variant), settings, data)
-                    for label, variant, settings in arguments.variants
-                ]
-            )
-    return groups
+def make_groups(name: str, arguments: argparse.Namespace) -> list[list[Case]]:
+    """For each phase of a model, the cases to compare with each other."""
+    build = functools.cache(functools.partial(MODELS[name], shallow=arguments.shallow))
+    data = Data.make(build("original"), arguments.batch, arguments.side)
+    return [
+        [
+            Case(name, label, phase, functools.partial(build, variant), settings, data)
+            for label, variant, settings in arguments.variants
+        ]
+        for phase in arguments.phases
+    ]
 
 
 def attempt(action: Callable[[Case], None], cases: Iterable[Case]) -> None:
@@ -89,19 +85,16 @@ def attempt(action: Callable[[Case], None], cases: Iterable[Case]) -> None:
                 action(case)
 
 
-def compile_all(groups: Sequence[Sequence[Case]]) -> None:
-    """Compiles in threads. Baselines go first, so that all variants share their convolutions."""
+def compile_all(cases: Sequence[Case]) -> None:
+    """The first compiles alone, and XLA tunes the convolutions for all. The rest use threads."""
+    first, *others = cases
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        baselines = []
-        for group in groups:
-            attempt(Case.lower, group[:1])
-            baselines.append(pool.submit(attempt, Case.compile, group[:1]))
-        for group in groups:
-            attempt(Case.lower, group[1:])
-        waiting = dict(zip(baselines, groups, strict=True))
-        for baseline in concurrent.futures.as_completed(waiting):
-            for case in waiting[baseline][1:]:
-                pool.submit(attempt, Case.compile, [case])
+        attempt(Case.lower, [first])
+        tuning = pool.submit(attempt, Case.compile, [first])
+        attempt(Case.lower, others)
+        tuning.result()
+        for case in others:
+            pool.submit(attempt, Case.compile, [case])
 
 
 def measure(group: Sequence[Case], rounds: int, steps: int) -> None:
@@ -135,37 +128,35 @@ def save(groups: Sequence[Sequence[Case]], arguments: argparse.Namespace) -> Non
     arguments.json.write_text(json.dumps(everything, indent=1))
 
 
+def write_hlo(folder: pathlib.Path, case: Case) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    name = str(case).translate(str.maketrans(" :=", "___"))
+    (folder / f"{name}.txt").write_text(case.compiled.as_text())
+
+
 def main() -> None:
     arguments = parse_arguments()
     if arguments.compile_time:
         jax.config.update("jax_enable_compilation_cache", False)
-    start = time.perf_counter()
-    groups = make_groups(arguments)
+    groups: list[list[Case]] = []
+    for name in arguments.models:
+        added = make_groups(name, arguments)
+        compile_all([case for group in added for case in group])
+        for group in added:
+            measure(group, arguments.rounds, arguments.steps)
+            print(*results.table([group]).splitlines()[2:], sep="\n", flush=True)
+            if arguments.hlo:
+                attempt(functools.partial(write_hlo, arguments.hlo), group)
+            if arguments.kernels:
+                attempt(print_kernels, group)
+            groups.append(group)
+            save(groups, arguments)
+
     cases = [case for group in groups for case in group]
-    compile_all(groups)
-    print(f"Compiled {len(cases)} steps in {time.perf_counter() - start:.0f} s", flush=True)
-
-    def write_hlo(case: Case) -> None:
-        path = arguments.hlo / f"{case}.txt".translate(str.maketrans(" :=", "___"))
-        path.write_text(case.compiled.as_text())
-
-    if arguments.hlo:
-        arguments.hlo.mkdir(parents=True, exist_ok=True)
-        attempt(write_hlo, cases)
-    for group in groups:
-        measure(group, arguments.rounds, arguments.steps)
-        print(*results.table([group]).splitlines()[2:], sep="\n", flush=True)
-        save(groups, arguments)
-    # The profiler comes after all timing, so that it cannot disturb it.
-    if arguments.kernels:
-        attempt(print_kernels, cases)
-        save(groups, arguments)
-    if arguments.compile_time:
-        for case in cases:
-            if case.phase == "training":
-                attempt(Case.time_compilation, [case])
-                print(f"{case}: compiled in {case.record.get('compile_s', 0):.1f} s", flush=True)
-                save(groups, arguments)
+    for case in cases:
+        if arguments.compile_time and case.phase == "training":
+            attempt(Case.time_compilation, [case])
+            save(groups, arguments)
 
     print(f"\n{jax.devices()[0].device_kind}, batch {arguments.batch}\n{results.table(groups)}")
     if any(case.failed or not case.record.get("matches", True) for case in cases):

@@ -21,6 +21,8 @@ Phase = Literal["training", "inference"]
 LEARNING_RATE = 0.01
 CHECKED_STEPS = 5
 
+_START = time.perf_counter()
+
 
 @dataclasses.dataclass(frozen=True)
 class Data:
@@ -78,6 +80,10 @@ class Case:
             self.record["error"] = f"{type(error).__name__}: {error}"
             print(f"{self} failed:\n{traceback.format_exc(limit=-6)}", flush=True)
 
+    def announce(self, event: str) -> None:
+        # One write, so that the lines of several threads do not mix.
+        print(f"[{time.perf_counter() - _START:4.0f} s] {self}: {event}\n", end="", flush=True)
+
     @functools.cached_property
     def model(self) -> Model:
         return self.build()
@@ -90,7 +96,9 @@ class Case:
             )
 
     def compile(self) -> None:
+        self.announce("compiling")
         self.compiled = self.lowered.compile()
+        self.announce("compiled")
         memory = self.compiled.memory_analysis()
         self.record["peak_bytes"] = (
             memory.argument_size_in_bytes
@@ -111,6 +119,7 @@ class Case:
         self.lowered.compile()
         self.record["trace_s"] = lowered - start
         self.record["compile_s"] = time.perf_counter() - start
+        self.announce(f"compiled alone in {self.record['compile_s']:.1f} s")
 
     def warm_up(self) -> None:
         """Runs the first steps, and keeps their losses or logits for comparison."""

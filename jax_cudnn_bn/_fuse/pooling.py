@@ -113,7 +113,7 @@ def _select_backward(
     ]
     padded = [lax.pad(array, np.zeros((), array.dtype), edges) for array in (position, cotangent)]
     # Once the padding is in memory, the full-size kernel's loads need no bounds checks.
-    padded = _barrier(padded)
+    padded = lax.optimization_barrier(padded)
     place_axes = [axis + index + 1 for index, axis in enumerate(pooled)]
     others = [axis for axis in range(len(windows) + len(pooled)) if axis not in place_axes]
 
@@ -141,9 +141,6 @@ def _select_backward(
     for axis, window in pooled.items():
         dx = lax.slice_in_dim(dx, window.padding[0], window.padding[0] + window.length, axis=axis)
     return dx, None
-
-
-_barrier = lax.optimization_barrier
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
