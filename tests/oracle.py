@@ -25,7 +25,8 @@ def batch_norm(arrays, cotangents=None, *, axes=(-1,), epsilon=1e-5, activation=
     cotangents = cotangents or {}
 
     def total(array):
-        return array.sum(reduced, keepdims=True)
+        # NumPy adds along a strided axis one by one, which is too coarse to judge float64 by.
+        return array.sum(reduced, keepdims=True, dtype=np.longdouble).astype(np.float64)
 
     def peak(array):
         return np.abs(array).max(reduced, keepdims=True, initial=0)

@@ -32,6 +32,8 @@ PLANS = [
     (Case(NCHW, (1,), **ADD_RELU), "spatial", "none", "6x16x20"),
     (Case(NCHW, (1,), groups=2), "spatial", "none", "6x32x20"),
     (Case(NCHW, (1,), "float16", mode="persistent"), "persistent", "none", "6x16x20"),
+    (Case((65536, 2, 2), (1,), activation="relu", groups=2), "persistent", "relu", "131072x4x1"),
+    (Case((65536, 2, 2), (1,), "float64"), "spatial", "none", "1x2x131072"),
     (Case((33, 6), mode="spatial"), "per_activation", "none", "33x6x1"),
     (Case((9, 3, 4), (1, 2), "float16", mode="spatial"), "per_activation", "none", "9x12x1"),
     (Case((5000, 2), mode="spatial"), "spatial", "none", "1x2x5000"),

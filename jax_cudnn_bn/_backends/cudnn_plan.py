@@ -14,6 +14,9 @@ Fusion = Literal["none", "relu", "add_relu"]
 # Per-activation mode walks the whole batch in one thread for each channel.
 _PER_ACTIVATION_ROWS = 4096
 _RESERVE_ALIGNMENT = 256
+# cuDNN 9.19 failed the oracle on a channels-first batch of 880,802, and passed on the same data
+# channels last. Where between the two it starts to fail is not known, so stop at a grid's height.
+_CHANNELS_FIRST_BATCH = 65_535
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,13 +24,13 @@ class Plan:
     """Groups are folded into the channels, so that one call serves them all.
 
     Attributes:
-      transposed: whether channels-last data is handed over channels first.
+      moved: where a transpose puts the channels, if the data does not go as it lies.
     """
 
     dims: Dims
     algorithm: Algorithm = "spatial"
     fusion: Fusion = "none"
-    transposed: bool = False
+    moved: Literal["first", "last"] | None = None
 
     @property
     def channels(self) -> int:
@@ -36,8 +39,10 @@ class Plan:
     @property
     def shape(self) -> tuple[int, int, int]:
         """x's shape as the custom calls take it."""
-        if self.transposed:
-            return 1, self.channels, self.dims.outer
+        if self.moved == "first":
+            return 1, self.channels, self._rows
+        if self.moved == "last":
+            return self._rows, self.channels, 1
         return self.dims.outer, self.channels, self.dims.inner
 
     def fold(self, array: jax.Array) -> jax.Array:
@@ -51,7 +56,7 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """A bound for both passes, because cuDNN tells the true size only on a GPU."""
-        is_channels_last = self.algorithm == "persistent" and self.dims.inner == 1
+        is_channels_last = self.algorithm == "persistent" and self.shape[2] == 1
         return self._padded_elements // 4 + 2**16 if is_channels_last else 0
 
     def saved_bytes(self, stats_dtype: np.dtype) -> int:
@@ -61,25 +66,30 @@ class Plan:
 
     @property
     def _order(self) -> tuple[int, ...]:
-        return (3, 0, 2, 1) if self.transposed else (1, 0, 2, 3)
+        return {None: (1, 0, 2, 3), "first": (0, 2, 1, 3), "last": (1, 3, 0, 2)}[self.moved]
+
+    @property
+    def _rows(self) -> int:
+        return self.dims.outer * self.dims.inner
 
     @property
     def _padded_elements(self) -> int:
         """The persistent kernels size their scratch by whole tiles."""
-        return _round_up(self.dims.outer, 512) * _round_up(self.channels, 64)
+        return _round_up(self._rows, 512) * _round_up(self.channels, 64)
 
 
 def training_plan(problem: Problem) -> Plan:
     dims = problem.dims
-    if dims.inner != 1:
+    is_huge = isinstance(dims.outer, int) and dims.outer > _CHANNELS_FIRST_BATCH
+    if dims.inner != 1 and not is_huge:
         return Plan(dims, "persistent" if problem.mode == "persistent" else "spatial")
     if _has_persistent_kernel(problem):
-        return Plan(dims, "persistent", _fusion(problem))
+        return Plan(dims, "persistent", _fusion(problem), None if dims.inner == 1 else "last")
     is_short = isinstance(dims.outer, int) and dims.outer <= _PER_ACTIVATION_ROWS
     if dims.outer == 1 or (is_short and len(problem.reduced_axes) == 1):
         return Plan(dims, "per_activation")
     # cuDNN's spatial kernels are tens of times slower on channels-last data.
-    return Plan(dims, "spatial", transposed=True)
+    return Plan(dims, "spatial", moved="first")
 
 
 def _has_persistent_kernel(problem: Problem) -> bool:

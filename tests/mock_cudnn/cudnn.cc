@@ -147,7 +147,7 @@ Status cudnnBatchNormalizationForwardTrainingEx(
   if (reserve) std::memset(reserve, 0, reserve_size);
   const int64_t m = t->count();
   for (int64_t c = 0; c < t->c; ++c) {
-    double mean = 0, squares = 0;
+    long double mean = 0, squares = 0;
     for (int64_t i = 0; i < m; ++i) mean += t->Get(x, t->At(c, i)) / m;
     for (int64_t i = 0; i < m; ++i) squares += std::pow(t->Get(x, t->At(c, i)) - mean, 2);
     const double inverse = 1 / std::sqrt(squares / m + epsilon);
@@ -191,7 +191,7 @@ Status cudnnBatchNormalizationBackwardEx(
     const auto x_hat = [&](int64_t at) {
       return (t->Get(x, at) - p->Get(saved_mean, c)) * inverse;
     };
-    double sum = 0, dot = 0;
+    long double sum = 0, dot = 0;
     for (int64_t i = 0; i < m; ++i) {
       sum += gated(t->At(c, i));
       dot += gated(t->At(c, i)) * x_hat(t->At(c, i));
