@@ -65,7 +65,8 @@ def unpartitioned_devices(ctx: mlir.LoweringRuleContext) -> int:
 def any_device(ctx: mlir.LoweringRuleContext) -> Any:
     """A local device of the backend being compiled for; None when lowering without one."""
     backend = ctx.module_context.backend
-    return None if backend is None else backend.local_devices()[0]
+    # A compile-only topology has a backend, but no devices.
+    return None if backend is None else next(iter(backend.local_devices()), None)
 
 
 def with_mesh(ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> mlir.LoweringRuleContext:
