@@ -129,8 +129,8 @@ class Instance {
     Check(cudaMemset(sums.get(), 0, 2 * sizeof(double)), "clear");
     Check(cudaMemset(Result(), -1, elements * BytesOf(type)), "poison");
     Run(plan, nullptr);
-    WithVariant(type, Access::kPackets, [&](auto variant) {
-      Compare<typename decltype(variant)::Type><<<BlocksFor(elements), kThreads>>>(
+    WithType(type, [&](auto element) {
+      Compare<decltype(element)><<<BlocksFor(elements), kThreads>>>(
           Result(), reference.Result(), elements, reinterpret_cast<double*>(sums.get()));
     });
     double host[2];
@@ -156,9 +156,9 @@ class Instance {
   void* Random(DataType type, int64_t bytes, float low, float high) {
     void* data = memory_.emplace_back(Allocate(bytes)).get();
     bytes_ += bytes;
-    WithVariant(type, Access::kPackets, [&](auto variant) {
-      Fill<typename decltype(variant)::Type><<<BlocksFor(bytes / 4), kThreads>>>(
-          static_cast<uint32_t*>(data), bytes, memory_.size(), low, high);
+    WithType(type, [&](auto element) {
+      Fill<decltype(element)><<<BlocksFor(bytes / 4), kThreads>>>(static_cast<uint32_t*>(data),
+                                                                  bytes, memory_.size(), low, high);
     });
     return data;
   }

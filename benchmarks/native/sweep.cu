@@ -81,17 +81,8 @@ bool Sweep(const std::string& label, const Case& c, cudaStream_t stream) {
   for (Plan plan : LikeliestPlans(work, device)) {
     double t = report(plan);
     if (t < best_time) best_time = t, best = plan;
-    if (work.gated && plan.tiling.rounds > 1 && t < 1.4 * best_time) {
-      plan.staging.hints = 2;
-      report(plan);
-    }
   }
-  {
-    Plan p = best;
-    p.staging.hints = 1;
-    report(p);
-  }
-  for (int pre : {0, 2, 4, 8, 12}) {
+  for (int pre : {0, 1, 2, 3, 4}) {
     Plan p = best;
     p.staging.hints = 8;
     p.staging.prefetch_steps = std::min(pre, p.tiling.steps);

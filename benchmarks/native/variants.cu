@@ -49,7 +49,7 @@ void RunCase(const Case& c, int threads, int shared_bytes, int team_size, Tally&
 
 // Successive calls take the activations, residuals, phases and team sizes in turn.
 void RunSmallCases(DataType type, const Shape& shape, bool masked, Tally& tally) {
-  constexpr int kLittleSharedMemory = 18 << 10;
+  constexpr int kLittleSharedMemory = 20 << 10;
   static int turn = 0;
   for (const Phases phases : {Phases::kBoth, ++turn % 2 ? Phases::kReduce : Phases::kApply}) {
     const Problem problem{shape, type, phases, Activation((turn + turn / 4) % 4), 1e-5f};
@@ -70,7 +70,7 @@ int main() {
     }
     for (const Direction direction : {Direction::kForward, Direction::kBackward}) {
       const Problem problem{kStashedShape, type, Phases::kBoth, Activation::kRelu, 1e-5f};
-      RunCase({problem, direction, 1, false}, ResourcesOf(Access::kRows).max_threads,
+      RunCase({problem, direction, 1, false}, ResourcesOf(Access::kRows, direction).max_threads,
               CurrentDevice().shared_bytes, 1, tally);
     }
     std::printf("type %d, launches by access:", static_cast<int>(type));

@@ -1,17 +1,15 @@
 // The gradient sums, then dx, from one read of x and dy as far as the chip can hold them.
 #include "cuda/elementwise.cuh"
 #include "cuda/exchange.cuh"
-#include "cuda/gate.cuh"
 #include "cuda/kernel.cuh"
-#include "cuda/slots.cuh"
+#include "cuda/lane_bits.cuh"
 #include "cuda/summaries.cuh"
+#include "cuda/walk.cuh"
 
 namespace bn::cuda {
 namespace {
 
 using BackwardParameters = Parameters<BackwardBuffers>;
-template <typename V>
-using BackwardSlots = Slots<V, 2, V::kResources.depth, V::kResources.backward_stash>;
 
 // The two tensors of a slot.
 constexpr int kX = 0;
@@ -33,46 +31,44 @@ BN_DEVICE Lanes<Type> Normalised(const Lanes<Type, Affine>& affine, const Lanes<
 // `prepare` fills `affine` while the first loads are under way.
 template <typename V, typename Prepare, typename Type = typename V::Type>
 BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const Share& share,
-                                             BackwardSlots<V>& slots, const Epilogue& epilogue,
+                                             Slots<V>& slots, const Epilogue& epilogue,
                                              Prepare prepare, const Lanes<Type, Affine>& affine) {
+  static_assert(V::kResources.first_depth <= V::kResources.second_depth,
+                "the extra ring is too short");
   const BackwardBuffers& buffers = p.buffers;
-  const int64_t gate_bytes = p.problem.shape.groups * p.tiling.group_elements / 8;
+  const bool masked = !V::kEveryLaneCounts && buffers.mask;
   Lanes<Type, GradientSums> sums{};
 
-  const auto fetch = [&](int step, const Place<V>& place) {
-    place.PrefetchMask(p.buffers.mask);
-    const CachePolicy policy = slots.FirstReadPolicy(step);
-    place.Fetch(buffers.x, slots.Of(step, kX), policy);
-    place.Fetch(buffers.dy, slots.Of(step, kCotangent), epilogue.dz ? CachePolicy::Drop() : policy);
-    if (epilogue.second_dy) place.Fetch(buffers.second_dy, slots.Extra(step), CachePolicy::Drop());
-    if (epilogue.residual) place.Fetch(buffers.residual, slots.Extra(step), CachePolicy::Drop());
-    if (epilogue.gate)
-      FetchGate(buffers.gate, gate_bytes, place, slots.GateWord(step),
-                slots.Gate(share.last_round));
+  const auto fetch = [&](const Place<V>& place) BN_INLINE {
+    const CachePolicy policy = slots.FirstPhasePolicy(place);
+    place.Fetch(buffers.x, slots.Of(place, kX), policy);
+    place.Fetch(buffers.dy, slots.Of(place, kCotangent),
+                epilogue.dz ? CachePolicy::Drop() : policy);
+    if (epilogue.second_dy) place.Fetch(buffers.second_dy, slots.Extra(place), CachePolicy::Drop());
+    if (epilogue.residual) place.Fetch(buffers.residual, slots.Extra(place), CachePolicy::Drop());
+    if (epilogue.gate) FetchGate(buffers.gate, p.tiling, slots, place);
+    FetchMask(buffers.mask, p.tiling, slots, place);
   };
-  const auto accumulate = [&](int step, const Place<V>& place) {
-    slots.Stash(step);
-    if (!place.inside()) return;
-    Lanes<Type> x = Widen<Type>(*slots.Of(step, kX));
-    Lanes<Type> dz = Widen<Type>(*slots.Of(step, kCotangent));
-    if (!V::kEveryLaneCounts && buffers.mask) {
-      ClearBadPadding(x, place.CountedLanes(p.tiling, buffers.mask));
-    }
-    if (epilogue.second_dy) AddPacket(*slots.Extra(step), dz);
+  const auto accumulate = [&](const Place<V>& place) BN_INLINE {
+    if (place.MustSkip()) return;
+    Lanes<Type> x = Widen<Type>(*slots.Of(place, kX));
+    Lanes<Type> dz = Widen<Type>(*slots.Of(place, kCotangent));
+    if (masked) ClearBadPadding(x, CountedLanes(buffers.mask, p.tiling, slots, place));
+    if (epilogue.second_dy) AddPacket(*slots.Extra(place), dz);
     if (epilogue.gate) {
-      const uint32_t open = OpenLanesOf(*slots.GateWord(step), place);
+      const uint32_t open = OpenLanesOf(slots, place);
       ForEachLane<Type>([&](int lane) { dz[lane] = HasLane(open, lane) ? dz[lane] : 0; });
     } else if (epilogue.activation != Activation::kNone) {
       Lanes<Type> z = Normalised(affine, x);
-      if (epilogue.residual) AddPacket(*slots.Extra(step), z);
+      if (epilogue.residual) AddPacket(*slots.Extra(place), z);
       PullBack(epilogue.activation, z, dz);
     }
     if (epilogue.dz) {
       const Packet packet = Narrow(dz);
       // The sums must be those of the rounded values, which the second phase sees.
       if (epilogue.second_dy || !epilogue.gate) dz = Widen<Type>(packet);
-      *slots.Of(step, kCotangent) = packet;
-      place.Store(buffers.dz, packet, slots.IsSpilled(step) ? CachePolicy::Keep() : slots.Write());
+      *slots.Of(place, kCotangent) = packet;
+      place.Store(buffers.dz, packet, slots.FirstPhasePolicy(place));
     }
     ForEachLane<Type>([&](int lane) {
       if (!HasLane(place.FilledLanes(), lane)) return;
@@ -81,46 +77,52 @@ BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const 
       sum.dz_times_deviation = fmaf(dz[lane], x[lane] - affine[lane].mean, sum.dz_times_deviation);
     });
   };
-  Pipeline<V, Heading::kOutward, V::kResources.depth>(p.tiling, share, fetch, prepare, accumulate);
+  Pipeline<V, Heading::kOutward>(
+      p.tiling, share, p.tiling.steps, fetch, prepare,
+      [&](int step) BN_INLINE { slots.Stash(step); }, accumulate);
   return sums;
 }
 
 // `prepare` fills `affine` and `correction` while the first loads are under way.
 template <typename V, typename Prepare, typename Type = typename V::Type>
 BN_DEVICE void WriteInputGradient(const BackwardParameters& p, const Share& share,
-                                  const BackwardSlots<V>& slots, Activation activation,
-                                  Prepare prepare, const Lanes<Type, Affine>& affine,
+                                  const Slots<V>& slots, Activation activation, Prepare prepare,
+                                  const Lanes<Type, Affine>& affine,
                                   const Lanes<Type, Correction>& correction) {
   const BackwardBuffers& buffers = p.buffers;
+  const bool masked = !V::kEveryLaneCounts && buffers.mask;
   const void* cotangent = buffers.dz ? buffers.dz : buffers.dy;
 
-  const auto fetch = [&](int step, const Place<V>& place) {
-    place.PrefetchMask(p.buffers.mask);
-    if (!slots.IsSpilled(step)) return;
-    place.Fetch(buffers.x, slots.Of(step, kX), CachePolicy::Drop());
-    place.Fetch(cotangent, slots.Of(step, kCotangent), CachePolicy::Drop());
+  const auto fetch = [&](const Place<V>& place) BN_INLINE {
+    const bool spilled = slots.IsSpilled(place);
+    place.Fetch(buffers.x, slots.Of(place, kX), CachePolicy::Drop(), spilled);
+    place.Fetch(cotangent, slots.Of(place, kCotangent), CachePolicy::Drop(), spilled);
+    FetchMask(buffers.mask, p.tiling, slots, place);
   };
-  const auto write = [&](int step, const Place<V>& place) {
-    slots.Unstash(step);
-    if (!place.inside()) return;
-    Lanes<Type> x = Widen<Type>(*slots.Of(step, kX));
-    Lanes<Type> dz = Widen<Type>(*slots.Of(step, kCotangent));
-    const bool masked = !V::kEveryLaneCounts && buffers.mask;
-    const uint32_t counted = masked ? place.CountedLanes(p.tiling, buffers.mask) : ~0u;
+  const auto write = [&](const Place<V>& place) BN_INLINE {
+    Lanes<Type> x = Widen<Type>(*slots.Of(place, kX));
+    Lanes<Type> dz = Widen<Type>(*slots.Of(place, kCotangent));
+    const uint32_t counted = masked ? CountedLanes(buffers.mask, p.tiling, slots, place) : ~0u;
     const uint32_t cleared = masked ? ClearBadPadding(x, counted) : 0;
     if (activation != Activation::kNone) PullBack(activation, Normalised(affine, x), dz);
     Lanes<Type> dx;
     ForEachLane<Type>([&](int lane) {
       const Correction& c = correction[lane];
       // Rounded like the constant, so that the two cancel exactly in a channel of one element.
-      const float direct = RoundedProduct(affine[lane].gain, dz[lane]);
-      const float corrected = fmaf(-c.slope, x[lane] - affine[lane].mean, direct - c.constant);
-      dx[lane] = HasLane(counted, lane) ? corrected : direct;
-      if (HasLane(cleared, lane)) dx[lane] = 0;
+      dz[lane] = RoundedProduct(affine[lane].gain, dz[lane]);
+      dx[lane] = fmaf(-c.slope, x[lane] - affine[lane].mean, dz[lane] - c.constant);
     });
-    place.Store(buffers.dx, Narrow(dx), slots.Write());
+    if (masked) {
+      ForEachLane<Type>([&](int lane) {
+        if (!HasLane(counted, lane)) dx[lane] = HasLane(cleared, lane) ? 0 : dz[lane];
+      });
+    }
+    place.Store(buffers.dx, Narrow(dx), CachePolicy::Drop());
   };
-  Pipeline<V, Heading::kBack, V::kResources.depth>(p.tiling, share, fetch, prepare, write);
+  const int fetched = p.tiling.steps - (masked ? 0 : p.staging.pinned_steps);
+  Pipeline<V, Heading::kBack>(
+      p.tiling, share, fetched, fetch, prepare, [&](int step) BN_INLINE { slots.Unstash(step); },
+      write);
 }
 
 template <typename V>
@@ -141,7 +143,7 @@ void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
   const bool reports = RankInTeam(p.tiling, BlockIndex()) == 0;
   for (int round = 0; round < p.tiling.rounds; ++round) {
     const Share share = ShareOf(p.tiling, round, BlockIndex(), ThreadIndex());
-    BackwardSlots<V> slots(p.staging);
+    Slots<V> slots(p.staging, round + 1 == p.tiling.rounds);
     const bool leads = ThreadIndex() < share.channels;
     const int64_t channel = share.first_channel + ThreadIndex();
     const float mean = leads ? buffers.mean[channel] : 0;
@@ -165,8 +167,8 @@ void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
            buffers.second_dy != nullptr, buffers.dz != nullptr},
           [&](const Epilogue& epilogue)
               BN_INLINE { lanes = LaneSums<V>(p, share, slots, epilogue, share_affine, affine); },
-          Epilogue{Activation::kNone, false, false}, Epilogue{Activation::kRelu, false, false},
-          Epilogue{Activation::kRelu, false, true, false, true},
+          Epilogue{Activation::kRelu}, Epilogue{Activation::kNone}, Epilogue{Activation::kRelu6},
+          Epilogue{Activation::kSilu}, Epilogue{Activation::kRelu, false, true, false, true},
           Epilogue{Activation::kRelu, false, true, true, true});
       const GradientSums total =
           ReduceSlice<V>(p.tiling, p.staging, round, lanes, applies || reports, p.workspace,
@@ -188,12 +190,13 @@ void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
       };
       // A stored dz has been through the activation already.
       Specialise<V>(
-          {buffers.dz ? Activation::kNone : p.problem.activation, false, false},
+          {buffers.dz ? Activation::kNone : p.problem.activation},
           [&](const Epilogue& epilogue) BN_INLINE {
             WriteInputGradient<V>(p, share, slots, epilogue.activation, prepare, affine,
                                   correction);
           },
-          Epilogue{Activation::kNone, false, false}, Epilogue{Activation::kRelu, false, false});
+          Epilogue{Activation::kRelu}, Epilogue{Activation::kNone}, Epilogue{Activation::kRelu6},
+          Epilogue{Activation::kSilu});
     }
   }
 }
@@ -202,9 +205,9 @@ void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
 
 template <>
 Kernel<BackwardBuffers> KernelFor(DataType type, Access access) {
-  return WithVariant(type, access, [](auto variant) -> Kernel<BackwardBuffers> {
-    return BatchNormBackward<decltype(variant)>;
-  });
+  return WithVariant<Direction::kBackward>(
+      type, access,
+      [](auto variant) -> Kernel<BackwardBuffers> { return BatchNormBackward<decltype(variant)>; });
 }
 
 }  // namespace bn::cuda

@@ -24,7 +24,6 @@ struct alignas(kPacketBytes) Affine {
 template <typename Type>
 BN_DEVICE uint32_t ClearBadPadding(Lanes<Type>& x, uint32_t counted) {
   uint32_t cleared = 0;
-  if (counted == (1u << kLanesOf<Type>)-1) return cleared;
   ForEachLane<Type>([&](int lane) {
     if (HasLane(counted, lane) || fabsf(x[lane]) < INFINITY) return;
     x[lane] = 0;

@@ -4,7 +4,7 @@
 // there. All threads of a block must call these functions together.
 #pragma once
 
-#include "cuda/walk.cuh"
+#include "cuda/variant.cuh"
 
 namespace bn::cuda {
 
@@ -45,7 +45,7 @@ template <typename V, typename Summary>
 BN_DEVICE Summary MergeLanes(const Tiling& tiling, const Lanes<typename V::Type, Summary>& lanes,
                              Summary* scratch) {
   if (!V::kRows && tiling.slice_channels.value() == 1) return Summary::Merge(lanes.values);
-  constexpr int kRoom = V::kResources.depth * kPacketBytes / sizeof(Summary);
+  constexpr int kRoom = V::kResources.trade_packets * kPacketBytes / sizeof(Summary);
   constexpr int kLanesPerTrade = V::kLanes < kRoom ? V::kLanes : kRoom;
   const bool active = ThreadIndex() < tiling.active_threads;
   const int traded = kLanesPerTrade * tiling.active_threads;
@@ -135,10 +135,10 @@ BN_DEVICE Lanes<typename V::Type, Value> Broadcast(const Tiling& tiling, const S
   SyncBlock();
   if (ThreadIndex() < tiling.slice_channels.value()) table[Swizzled(ThreadIndex())] = own;
   SyncBlock();
-  const int first = tiling.slice_channels.Remainder(ThreadIndex() * V::kLanes);
   Lanes<typename V::Type, Value> lanes;
   Unrolled<V::kLanes>([&](int lane) {
-    lanes[lane] = table[Swizzled(V::kRows ? first + lane : ChannelOf(tiling, ThreadIndex(), lane))];
+    const int in_row = tiling.slice_channels.Remainder(ThreadIndex() * V::kLanes + lane);
+    lanes[lane] = table[Swizzled(V::kRows ? in_row : ChannelOf(tiling, ThreadIndex(), lane))];
   });
   return lanes;
 }

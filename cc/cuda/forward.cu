@@ -1,51 +1,52 @@
 // Moments, then y, from one read of x as far as the chip can hold it.
 #include "cuda/elementwise.cuh"
 #include "cuda/exchange.cuh"
-#include "cuda/gate.cuh"
 #include "cuda/kernel.cuh"
-#include "cuda/slots.cuh"
+#include "cuda/lane_bits.cuh"
 #include "cuda/summaries.cuh"
+#include "cuda/walk.cuh"
 
 namespace bn::cuda {
 namespace {
 
 using ForwardParameters = Parameters<ForwardBuffers>;
-template <typename V>
-using ForwardSlots = Slots<V, 1, V::kResources.moments_depth, V::kResources.forward_stash>;
 
 // Bounds the cancellation when a lane's first element, its first shift, is an outlier.
-constexpr int kStepsBetweenRecentring = 16;
+constexpr int kPacketsBetweenRecentring = 16;
 
-template <typename V>
-BN_DEVICE Lanes<typename V::Type, Moments> LaneMoments(const ForwardParameters& p,
-                                                       const Share& share, ForwardSlots<V>& slots) {
-  using Type = typename V::Type;
+template <typename V, typename Type = typename V::Type>
+BN_DEVICE Lanes<Type, Moments> LaneMoments(const ForwardParameters& p, const Share& share,
+                                           Slots<V>& slots) {
   Lanes<Type, Moments> moments{};
   const auto share_count = [&] {
     if (V::kEveryLaneCounts)
       ForEachLane<Type>([&](int lane) { moments[lane].count = moments[0].count; });
   };
 
-  const auto fetch = [&](int step, const Place<V>& place) {
-    place.PrefetchMask(p.buffers.mask);
-    place.Fetch(p.buffers.x, slots.Of(step), slots.FirstReadPolicy(step));
+  const auto fetch = [&](const Place<V>& place) BN_INLINE {
+    place.Fetch(p.buffers.x, slots.Of(place), slots.FirstPhasePolicy(place));
+    FetchMask(p.buffers.mask, p.tiling, slots, place);
   };
-  const auto accumulate = [&](int step, const Place<V>& place) {
+  const auto begin_step = [&](int step) BN_INLINE {
     slots.Stash(step);
-    if (!place.inside()) return;
-    const Lanes<Type> x = Widen<Type>(*slots.Of(step));
-    if (step % kStepsBetweenRecentring == 0) {
+    if (step * V::kResources.packets_per_step % kPacketsBetweenRecentring != 0) return;
+    if (step > 0) {
       share_count();
-      ForEachLane<Type>([&](int lane) {
-        Moments& own = moments[lane];
-        own = own.Around(V::kEveryLaneCounts && step == 0 ? x[lane] : own.Mean());
-      });
+      ForEachLane<Type>(
+          [&](int lane) { moments[lane] = moments[lane].Around(moments[lane].Mean()); });
+    } else if (V::kEveryLaneCounts && share.moves > 0) {
+      const Lanes<Type> x = Widen<Type>(*slots.Of(Place<V>(0, 0, false)));
+      ForEachLane<Type>([&](int lane) { moments[lane].shift = x[lane]; });
     }
+  };
+  const auto accumulate = [&](const Place<V>& place) BN_INLINE {
+    if (place.MustSkip()) return;
+    const Lanes<Type> x = Widen<Type>(*slots.Of(place));
     if constexpr (V::kEveryLaneCounts) {
       ForEachLane<Type>([&](int lane) { moments[lane].Add(x[lane]); });
       moments[0].count += 1;
     } else {
-      const uint32_t counted = place.CountedLanes(p.tiling, p.buffers.mask);
+      const uint32_t counted = CountedLanes(p.buffers.mask, p.tiling, slots, place);
       ForEachLane<Type>([&](int lane) {
         if (!HasLane(counted, lane)) return;
         if (moments[lane].count == 0) moments[lane].shift = x[lane];
@@ -54,43 +55,38 @@ BN_DEVICE Lanes<typename V::Type, Moments> LaneMoments(const ForwardParameters& 
       });
     }
   };
-  Pipeline<V, Heading::kOutward, V::kResources.moments_depth>(
-      p.tiling, share, fetch, [] {}, accumulate);
+  Pipeline<V, Heading::kOutward>(
+      p.tiling, share, p.tiling.steps, fetch, [] {}, begin_step, accumulate);
   share_count();
   return moments;
 }
 
-template <typename V>
-BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share,
-                           const ForwardSlots<V>& slots, const Affine& own,
-                           const Epilogue& epilogue) {
-  using Type = typename V::Type;
+template <typename V, typename Type = typename V::Type>
+BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const Slots<V>& slots,
+                           const Affine& own, const Epilogue& epilogue) {
   const ForwardBuffers& buffers = p.buffers;
+  const bool masked = !V::kEveryLaneCounts && buffers.mask;
   Lanes<Type, Affine> affine;
 
-  const auto fetch = [&](int step, const Place<V>& place) {
-    place.PrefetchMask(p.buffers.mask);
-    if (slots.IsSpilled(step)) place.Fetch(buffers.x, slots.Of(step), CachePolicy::Drop());
-    if (epilogue.residual) place.Fetch(buffers.residual, slots.Extra(step), CachePolicy::Drop());
+  const auto fetch = [&](const Place<V>& place) BN_INLINE {
+    place.Fetch(buffers.x, slots.Of(place), CachePolicy::Drop(), slots.IsSpilled(place));
+    if (epilogue.residual) place.Fetch(buffers.residual, slots.Extra(place), CachePolicy::Drop());
+    FetchMask(buffers.mask, p.tiling, slots, place);
   };
   const auto prepare = [&] { affine = Broadcast<V>(p.tiling, p.staging, own); };
-  const auto write = [&](int step, const Place<V>& place) {
-    slots.Unstash(step);
-    uint32_t open = 0;
-    if (place.inside()) {
-      Lanes<Type> z = Widen<Type>(*slots.Of(step));
-      if (!V::kEveryLaneCounts && buffers.mask) {
-        ClearBadPadding(z, place.CountedLanes(p.tiling, buffers.mask));
-      }
-      ForEachLane<Type>([&](int lane) { z[lane] = affine[lane](z[lane]); });
-      if (epilogue.residual) AddPacket(*slots.Extra(step), z);
-      if (epilogue.gate) open = OpenLanes(epilogue.activation, z);
-      Activate(epilogue.activation, z);
-      place.Store(buffers.y, Narrow(z), slots.Write());
-    }
-    if (epilogue.gate) StoreGate(buffers.gate, place, open, slots.Gate(share.last_round));
+  const auto write = [&](const Place<V>& place) BN_INLINE {
+    Lanes<Type> z = Widen<Type>(*slots.Of(place));
+    if (masked) ClearBadPadding(z, CountedLanes(buffers.mask, p.tiling, slots, place));
+    ForEachLane<Type>([&](int lane) { z[lane] = affine[lane](z[lane]); });
+    if (epilogue.residual) AddPacket(*slots.Extra(place), z);
+    if (epilogue.gate) StoreGate(buffers.gate, slots, place, OpenLanes(epilogue.activation, z));
+    Activate(epilogue.activation, z);
+    place.Store(buffers.y, Narrow(z), CachePolicy::Drop());
   };
-  Pipeline<V, Heading::kBack, V::kResources.depth>(p.tiling, share, fetch, prepare, write);
+  const int fetched = p.tiling.steps - (epilogue.residual || masked ? 0 : p.staging.pinned_steps);
+  Pipeline<V, Heading::kBack>(
+      p.tiling, share, fetched, fetch, prepare, [&](int step) BN_INLINE { slots.Unstash(step); },
+      write);
 }
 
 template <typename V>
@@ -113,7 +109,7 @@ void BatchNormForward(BN_PARAMETER ForwardParameters p) {
   const bool reports = RankInTeam(p.tiling, BlockIndex()) == 0;
   for (int round = 0; round < p.tiling.rounds; ++round) {
     const Share share = ShareOf(p.tiling, round, BlockIndex(), ThreadIndex());
-    ForwardSlots<V> slots(p.staging);
+    Slots<V> slots(p.staging, round + 1 == p.tiling.rounds);
     const bool leads = ThreadIndex() < share.channels;
     const int64_t channel = share.first_channel + ThreadIndex();
     // Loaded early, so that the reduction hides their latency.
@@ -139,7 +135,8 @@ void BatchNormForward(BN_PARAMETER ForwardParameters p) {
         {p.problem.activation, buffers.residual != nullptr, V::kPackets && buffers.gate},
         [&](const Epilogue& epilogue)
             BN_INLINE { WriteOutput<V>(p, share, slots, affine, epilogue); },
-        Epilogue{Activation::kNone, false, false}, Epilogue{Activation::kRelu, false, false},
+        Epilogue{Activation::kRelu}, Epilogue{Activation::kNone}, Epilogue{Activation::kRelu6},
+        Epilogue{Activation::kSilu}, Epilogue{Activation::kNone, true},
         Epilogue{Activation::kRelu, true, true});
   }
 }
@@ -148,7 +145,7 @@ void BatchNormForward(BN_PARAMETER ForwardParameters p) {
 
 template <>
 Kernel<ForwardBuffers> KernelFor(DataType type, Access access) {
-  return WithVariant(type, access, [](auto variant) -> Kernel<ForwardBuffers> {
+  return WithVariant<Direction::kForward>(type, access, [](auto variant) -> Kernel<ForwardBuffers> {
     return BatchNormForward<decltype(variant)>;
   });
 }

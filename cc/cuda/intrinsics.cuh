@@ -70,18 +70,26 @@ BN_DEVICE uint32_t SharedAddress(const void* pointer) {
 }
 
 // These copies take no registers and no L1 space, of which little is left beside shared memory.
-BN_DEVICE void StartPacketCopy(void* shared, const void* global, CachePolicy policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
-               :
-               : "r"(SharedAddress(shared)), "l"(global), "l"(policy.bits)
-               : "memory");
+// Like the stores below they do nothing unless `enabled`, which as a branch would keep the compiler
+// from overlapping the work on neighbouring packets.
+BN_DEVICE void StartPacketCopy(void* shared, const void* global, CachePolicy policy, bool enabled) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %3, 0;"
+      "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;}"
+      :
+      : "r"(SharedAddress(shared)), "l"(global), "l"(policy.bits), "r"(int{enabled})
+      : "memory");
 }
 
-BN_DEVICE void StartWordCopy(void* shared, const void* global, CachePolicy policy) {
-  asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2;"
-               :
-               : "r"(SharedAddress(shared)), "l"(global), "l"(policy.bits)
-               : "memory");
+template <typename Word>
+BN_DEVICE void StartWordCopy(Word* shared, const void* global, CachePolicy policy, bool enabled) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %3, 0;"
+      "@p cp.async.ca.shared.global.L2::cache_hint [%0], [%1], %4, %2;}"
+      :
+      : "r"(SharedAddress(shared)), "l"(global), "l"(policy.bits), "r"(int{enabled}),
+        "n"(sizeof(Word))
+      : "memory");
 }
 
 BN_DEVICE void CloseCopyBatch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -95,23 +103,20 @@ BN_DEVICE void PrefetchToL2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
-BN_DEVICE void PrefetchToL1(const void* global) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+BN_DEVICE void StoreByte(void* global, uint32_t byte, CachePolicy policy, bool enabled) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.L2::cache_hint.u8 [%0], %1, %2;}"
+               :
+               : "l"(global), "r"(byte), "l"(policy.bits), "r"(int{enabled}));
 }
 
-BN_DEVICE void StoreByte(void* global, uint32_t byte, CachePolicy policy) {
-  asm volatile("st.global.L2::cache_hint.u8 [%0], %1, %2;"
-               :
-               : "l"(global), "r"(byte), "l"(policy.bits)
-               : "memory");
-}
-
-BN_DEVICE void StorePacket(void* global, const uint32_t (&words)[4], CachePolicy policy) {
-  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;"
-               :
-               : "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]),
-                 "l"(policy.bits)
-               : "memory");
+BN_DEVICE void StorePacket(void* global, const uint32_t (&words)[4], CachePolicy policy,
+                           bool enabled) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %6, 0;"
+      "@p st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;}"
+      :
+      : "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "l"(policy.bits),
+        "r"(int{enabled}));
 }
 
 // Reads what another block wrote, which L1 may hold an older copy of.

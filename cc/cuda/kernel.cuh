@@ -1,8 +1,8 @@
-// What the forward and the backward kernel have in common: their argument and their variants.
+// What the forward and the backward kernel have in common: their argument and their epilogues.
 #pragma once
 
 #include "cuda/batch_norm.h"
-#include "cuda/walk.cuh"
+#include "cuda/variant.cuh"
 
 namespace bn::cuda {
 
@@ -18,8 +18,8 @@ struct Parameters {
 // What surrounds the normalisation in one phase of a call.
 struct Epilogue {
   Activation activation;
-  bool residual;
-  bool gate;
+  bool residual = false;
+  bool gate = false;
   bool second_dy = false;
   bool dz = false;
 
@@ -29,29 +29,22 @@ struct Epilogue {
   }
 };
 
-// Runs `body(actual)`. Where that equals a `common` constant, the compiler gets to build a copy of
-// the body's loop without branches, which a half-precision walk needs to keep up with memory.
+// Runs `body(actual)`. Where that equals one of the listed constants, the compiler gets to build a
+// copy of the body's loop without branches, which a half-precision walk needs to keep up with
+// memory. Rows get a copy for each, other packets for `commonest` alone: copies cost build time.
 template <typename V, typename Body, typename... Rest>
-BN_DEVICE void Specialise(const Epilogue& actual, Body body, Rest... common) {
+BN_DEVICE void Specialise(const Epilogue& actual, Body body, Epilogue commonest, Rest... common) {
+  const auto run_if_equal = [&](const Epilogue& constant) BN_INLINE {
+    if (actual == constant) body(constant);
+    return actual == constant;
+  };
+  if constexpr (V::kPackets) {
+    if (run_if_equal(commonest)) return;
+  }
   if constexpr (V::kRows) {
-    if (((actual == common ? (body(common), true) : false) || ...)) return;
+    if ((run_if_equal(common) || ...)) return;
   }
   body(actual);
-}
-
-// Calls `visit` with the Variant that has this type and access.
-template <typename Visit>
-auto WithVariant(DataType type, Access access, Visit visit) {
-  const auto with_type = [&](auto element) {
-    using Type = decltype(element);
-    if (access == Access::kRows) return visit(Variant<Type, Access::kRows>{});
-    if (access == Access::kPackets) return visit(Variant<Type, Access::kPackets>{});
-    if (access == Access::kPartialPackets) return visit(Variant<Type, Access::kPartialPackets>{});
-    return visit(Variant<Type, Access::kElements>{});
-  };
-  if (type == DataType::kFloat16) return with_type(Float16{});
-  if (type == DataType::kBFloat16) return with_type(BFloat16{});
-  return with_type(Float32{});
 }
 
 template <typename Buffers>

@@ -9,8 +9,6 @@
 namespace bn::cuda {
 namespace {
 
-constexpr int kWarpThreads = 32;
-constexpr int kGateWordBytes = 4;
 // Slices start on a whole byte of the gate.
 constexpr int kSliceAlignment = 8;
 // Slices and moves are counted in 32 bits, with room to run past the end.
@@ -32,7 +30,7 @@ bool Overhangs(const Work& work, Access access) {
 // How many consecutive `outer` indices make one run. More than one when a slice holds all channels
 // and a row alone is no whole number of packets: 8 rows of 3 channels are 3 packets.
 int64_t RowsPerRun(const Work& work, Access access) {
-  if (access != Access::kPackets) return 1;
+  if (access == Access::kPartialPackets || access == Access::kElements) return 1;
   return Lanes(work) / std::gcd(work.shape.channels * work.shape.inner, int64_t{Lanes(work)});
 }
 
@@ -44,11 +42,11 @@ bool AccessFits(const Work& work, Access access, int slice_channels) {
   const bool whole_planes = shape.inner % lanes == 0;
   const bool whole_runs =
       shape.channels * shape.inner % lanes == 0 && slice_channels * shape.inner % lanes == 0;
-  if (access == Access::kRows) return !work.masked && whole_runs && shape.inner == 1;
-  if (access == Access::kPackets) {
+  if (access != Access::kPartialPackets) {
     const bool folds =
         slice_channels == shape.channels && shape.outer % RowsPerRun(work, access) == 0;
-    return !work.masked && (whole_runs || folds);
+    return !work.masked && (whole_runs || folds) &&
+           (access == Access::kPackets || shape.inner == 1);
   }
   // A packet reads one byte of the mask for all its lanes, or an aligned byte for each.
   if (work.masked) return whole_runs && (shape.inner == 1 || whole_planes);
@@ -81,19 +79,23 @@ std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
     return std::nullopt;
   }
 
+  if (granule > 1 && run_granules > kMostCounted) return std::nullopt;
+
   Tiling tiling{};
   tiling.access = geometry.access;
   tiling.granule = granule;
   tiling.channels = shape.channels;
   tiling.group_elements = shape.outer * shape.channels * shape.inner;
   tiling.group_mask_elements = shape.outer * shape.inner;
+  tiling.gate_bytes = shape.elements() / 8;
+  tiling.mask_bytes = shape.elements() / shape.channels;
   tiling.slice_width = width * shape.inner;
   tiling.slices = static_cast<int>(shape.groups * slices_per_group);
   tiling.slices_per_group = Divisor(static_cast<int>(slices_per_group));
 
   tiling.run_granules = run_granules;
   tiling.short_run = Divisor(static_cast<int>(std::min(run_granules, kMostCounted)));
-  tiling.run_elements = run_elements;
+  tiling.last_granule_elements = static_cast<int>(run_elements - (run_granules - 1) * granule);
   tiling.run_stride = rows_per_run * shape.channels * shape.inner;
   tiling.run_mask_stride = shape.inner;
   tiling.gap = tiling.run_stride - run_granules * granule;
@@ -106,12 +108,14 @@ std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
   const int64_t move_granules = int64_t{geometry.team_size} * tiling.active_threads;
   const int64_t moves = CeilDiv(slice_granules, move_granules);
   if (moves > kMostCounted) return std::nullopt;
-  const int moves_per_step = Lanes(work) / granule;
+  const int moves_per_step =
+      ResourcesOf(geometry.access, work.direction).packets_per_step * Lanes(work) / granule;
   tiling.team_size = geometry.team_size;
   tiling.teams = Divisor(geometry.teams);
   tiling.rounds = static_cast<int>(CeilDiv(tiling.slices, geometry.teams));
   tiling.moves = static_cast<int>(moves);
   tiling.steps = static_cast<int>(CeilDiv(moves, moves_per_step));
+  tiling.full_steps = static_cast<int>(slice_granules / move_granules / moves_per_step);
   tiling.idle_in_last_move = static_cast<int>(moves * move_granules - slice_granules);
 
   tiling.move = OffsetOf(tiling, move_granules);
@@ -121,38 +125,53 @@ std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
   return tiling;
 }
 
-std::optional<Staging> MakeStaging(const Work& work, const Geometry& geometry, int steps,
+// A slice's part of a row of the gate is less than a cache line. Holding the lines in L2 until the
+// last round saves reading and writing them in every round, provided that it releases them all.
+bool HoldsGate(const Work& work, const Tiling& tiling) {
+  constexpr int kLineBits = 1024;
+  return work.gated && tiling.rounds > 1 && work.shape.groups == 1 && work.shape.inner == 1 &&
+         kLineBits % work.shape.channels == 0;
+}
+
+std::optional<Staging> MakeStaging(const Work& work, const Geometry& geometry, const Tiling& tiling,
                                    int shared_bytes) {
   const bool forward = work.direction == Direction::kForward;
-  const int step_bytes = geometry.threads * kPacketBytes;
-  const int slot_bytes = forward ? step_bytes : 2 * step_bytes;
-  const Resources resources = ResourcesOf(geometry.access);
-  const int ring_slots = forward ? resources.moments_depth : resources.depth;
-  const int stash_steps = forward ? resources.forward_stash : resources.backward_stash;
-  const int scratch_bytes = resources.depth * step_bytes;
-  const int gate_bytes =
-      work.gated && !forward ? resources.depth * geometry.threads * kGateWordBytes : 0;
+  const Resources resources = ResourcesOf(geometry.access, work.direction);
+  const int step_packets = geometry.threads * resources.packets_per_step;
+  const int slot_bytes = (forward ? 1 : 2) * step_packets * kPacketBytes;
+  const int ring_slots = resources.first_depth;
+  // Backward's first other tensor is dz, which it only writes.
+  const bool reads_extra = work.other_tensors > (forward ? 0 : 1);
+  const int scratch_bytes =
+      kPacketBytes * std::max(geometry.threads * resources.trade_packets,
+                              reads_extra * resources.second_depth * step_packets);
+  const int gate_bytes = work.gated && !forward ? ring_slots * step_packets * sizeof(GateWord) : 0;
+  const int mask_bytes =
+      work.masked && tiling.granule > 1 ? ring_slots * step_packets * sizeof(MaskWord) : 0;
   // Swizzling permutes entries within blocks of 8.
   const int table_bytes = static_cast<int>(CeilDiv(geometry.slice_channels, 8)) * 8 * kPacketBytes;
 
-  const int room = (shared_bytes - scratch_bytes - gate_bytes - table_bytes) / slot_bytes;
+  const int steps = tiling.steps;
+  const int room =
+      (shared_bytes - scratch_bytes - gate_bytes - mask_bytes - table_bytes) / slot_bytes;
   if (room < std::min(steps, ring_slots)) return std::nullopt;
   const bool fused = work.phases == Phases::kBoth;
-  const int slots = std::min(steps, fused ? room : ring_slots);
 
   Staging staging{};
-  staging.slots = slots;
+  staging.slots = std::min(steps, fused ? room : ring_slots);
   // The steps in flight while half of the stash is filled need slots beside that half.
-  const bool stash_fits = stash_steps > 0 && geometry.threads == resources.max_threads &&
-                          slots >= std::max(stash_steps, stash_steps / 2 + ring_slots);
-  staging.stashes = fused && steps > slots && stash_fits;
-  const int kept_steps = slots + (staging.stashes ? stash_steps : 0);
+  const int stash = resources.stash_steps;
+  const bool stash_fits = stash > 0 && staging.slots >= std::max(stash, stash / 2 + ring_slots);
+  staging.stashes = fused && steps > staging.slots && stash_fits;
+  const int kept_steps = staging.slots + (staging.stashes ? stash : 0);
   staging.pinned_steps = !fused ? 0 : steps <= kept_steps ? steps : kept_steps - ring_slots;
   staging.first_step_left_in_ring = fused ? steps - ring_slots : steps;
-  staging.prefetch_steps = std::min(steps, resources.depth);
-  staging.scratch = slots * slot_bytes;
+  staging.prefetch_steps = std::min(steps, 2);
+  staging.holds_gate = HoldsGate(work, tiling);
+  staging.scratch = staging.slots * slot_bytes;
   staging.gate_ring = staging.scratch + scratch_bytes;
-  staging.channel_table = staging.gate_ring + gate_bytes;
+  staging.mask_ring = staging.gate_ring + gate_bytes;
+  staging.channel_table = staging.mask_ring + mask_bytes;
   staging.bytes = staging.channel_table + table_bytes;
   return staging;
 }
@@ -163,7 +182,7 @@ std::vector<int> SliceWidths(const Work& work, Access access) {
   const Shape& shape = work.shape;
   const int64_t alignment = access == Access::kElements ? 1 : kSliceAlignment;
   const int narrowest = static_cast<int>(alignment / std::gcd(shape.inner, alignment));
-  const int widest = ResourcesOf(access).max_threads;
+  const int widest = ResourcesOf(access, work.direction).max_threads;
   std::vector<int> widths;
   const auto add = [&](int64_t width) {
     if (width < shape.channels && width <= widest) widths.push_back(static_cast<int>(width));
@@ -209,12 +228,13 @@ std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
   // Small blocks that queue for the device share a multiprocessor, each with its part of the
   // memory.
   constexpr int kSharedBytesPerBlock = 1024;
-  const int neighbours = blocks > device.multiprocessors
-                             ? ResourcesOf(geometry.access).max_threads / geometry.threads
-                             : 1;
+  const int neighbours =
+      blocks > device.multiprocessors
+          ? ResourcesOf(geometry.access, work.direction).max_threads / geometry.threads
+          : 1;
   const int shared_bytes =
       (device.shared_bytes + kSharedBytesPerBlock) / neighbours - kSharedBytesPerBlock;
-  const std::optional<Staging> staging = MakeStaging(work, geometry, tiling->steps, shared_bytes);
+  const std::optional<Staging> staging = MakeStaging(work, geometry, *tiling, shared_bytes);
   if (!staging) return std::nullopt;
 
   Plan plan{*tiling, *staging, blocks, geometry.threads, neighbours, false, 0};
@@ -234,8 +254,8 @@ std::vector<Geometry> CandidateGeometries(const Work& work, const DeviceLimits& 
   for (const Access access : kAccesses) {
     for (const int width : SliceWidths(work, access)) {
       if (!AccessFits(work, access, width)) continue;
-      for (int threads = ResourcesOf(access).max_threads; threads >= 2 * kWarpThreads;
-           threads /= 2) {
+      for (int threads = ResourcesOf(access, work.direction).max_threads;
+           threads >= 2 * kWarpThreads; threads /= 2) {
         AddTeamings(work, device, {access, width, threads, 0, 0}, candidates);
       }
     }

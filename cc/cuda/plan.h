@@ -11,8 +11,6 @@
 
 namespace bn::cuda {
 
-enum class Direction { kForward, kBackward };
-
 // Everything about a call that bears on its geometry.
 struct Work {
   Shape shape;

@@ -1,33 +1,39 @@
 // Where a thread keeps its packets between the two phases. See `Staging`.
 #pragma once
 
-#include <cstdint>
-
-#include "cuda/packet.cuh"
-#include "cuda/tiling.h"
+#include "cuda/place.cuh"
 
 namespace bn::cuda {
 
-// No other thread touches these places, so they need no barrier.
-template <typename V, int kTensors, int kRingSlots, int kStashSteps>
+// No other thread touches these places, so they need no barrier. Each warp's lie together, one row
+// of 32 values after another, which makes every distance between them a constant.
+template <typename V>
 class Slots {
- public:
-  explicit BN_DEVICE Slots(const Staging& staging) : staging_(staging) {}
+  static constexpr Resources kResources = V::kResources;
+  static constexpr int kSlotRows = kResources.packets_per_step * V::kSlotTensors;
+  static constexpr int kStashRows = kResources.stash_steps * kSlotRows;
 
-  BN_DEVICE Packet* Of(int step, int tensor = 0) const {
+ public:
+  BN_DEVICE Slots(const Staging& staging, bool last_round)
+      : staging_(staging), last_round_(last_round) {}
+
+  BN_DEVICE Packet* Of(const Place<V>& place, int tensor = 0) const {
     const int pinned = staging_.pinned_steps;
-    int slot = step < pinned ? step : pinned + InRing<kRingSlots>(step);
-    if (kStashSteps > 0 && slot >= staging_.slots) slot -= staging_.slots;
-    return Own<Packet>(0, slot * kTensors + tensor);
+    int slot =
+        place.step() < pinned ? place.step() : pinned + InRing<kResources.first_depth>(place);
+    if (kStashRows > 0 && slot >= staging_.slots) slot -= staging_.slots;
+    return Row(slot * kSlotRows) + (place.packet() * V::kSlotTensors + tensor) * kWarpThreads;
   }
 
   // Shares its space with the reductions.
-  BN_DEVICE Packet* Extra(int step) const {
-    return Own<Packet>(staging_.scratch, InRing<V::kResources.depth>(step));
+  BN_DEVICE Packet* Extra(const Place<V>& place) const {
+    return RingEntry<Packet, kResources.second_depth>(staging_.scratch, place);
   }
-
-  BN_DEVICE uint32_t* GateWord(int step) const {
-    return Own<uint32_t>(staging_.gate_ring, InRing<V::kResources.depth>(step));
+  BN_DEVICE GateWord* Gate(const Place<V>& place) const {
+    return RingEntry<GateWord, kResources.first_depth>(staging_.gate_ring, place);
+  }
+  BN_DEVICE MaskWord* Mask(const Place<V>& place) const {
+    return RingEntry<MaskWord, kResources.first_depth>(staging_.mask_ring, place);
   }
 
   // Registers cannot be indexed by the step, so the stash is filled and emptied a half at a time.
@@ -39,54 +45,58 @@ class Slots {
     WithHalfEndingAt(step + 1, [&](int row, Packet& slot) { slot = stash_[row]; });
   }
 
-  BN_DEVICE bool IsSpilled(int step) const {
-    return step >= staging_.pinned_steps && step < staging_.first_step_left_in_ring;
+  BN_DEVICE bool IsSpilled(const Place<V>& place) const {
+    return place.step() >= staging_.pinned_steps && place.step() < staging_.first_step_left_in_ring;
   }
 
-  BN_DEVICE CachePolicy FirstReadPolicy(int step) const {
-    return IsSpilled(step) ? CachePolicy::Keep() : CachePolicy::Drop();
+  // L2 should hold what the second phase reads again, and nothing else.
+  BN_DEVICE CachePolicy FirstPhasePolicy(const Place<V>& place) const {
+    return IsSpilled(place) ? CachePolicy::Keep() : CachePolicy::Drop();
   }
-  BN_DEVICE CachePolicy Write() const {
-    return staging_.hints & 1 ? CachePolicy::Keep() : CachePolicy::Drop();
-  }
-  BN_DEVICE CachePolicy Gate(bool last_round) const {
-    if (staging_.hints & 2) return last_round ? CachePolicy::Drop() : CachePolicy::Hold();
-    return CachePolicy::Keep();
+  BN_DEVICE CachePolicy GatePolicy() const {
+    if (!staging_.holds_gate) return CachePolicy::Keep();
+    return last_round_ ? CachePolicy::Drop() : CachePolicy::Hold();
   }
 
  private:
-  static constexpr int kStashed = kStashSteps * kTensors;
-
   template <typename Move>
   BN_DEVICE void WithHalfEndingAt(int step, Move move) const {
-    static_assert(kStashSteps % 2 == 0);
-    if (kStashed == 0 || !staging_.stashes || (step != kStashSteps / 2 && step != kStashSteps))
-      return;
-    // A stride known at compile time, or the compiler would spend a register on each address.
-    const auto move_row = [&](int row) {
-      move(row, Own<Packet>(0, 0)[row * V::kResources.max_threads]);
-    };
-    if (step == kStashSteps) {
-      Unrolled<kStashed / 2>([&](int row) { move_row(kStashed / 2 + row); });
+    constexpr int kSteps = kResources.stash_steps;
+    static_assert(kSteps % 2 == 0);
+    if (kSteps == 0 || !staging_.stashes || (step != kSteps / 2 && step != kSteps)) return;
+    const auto move_row = [&](int row) { move(row, Row(0)[row * kWarpThreads]); };
+    if (step == kSteps) {
+      Unrolled<kStashRows / 2>([&](int row) { move_row(kStashRows / 2 + row); });
     } else {
-      Unrolled<kStashed / 2>(move_row);
+      Unrolled<kStashRows / 2>(move_row);
     }
   }
 
-  template <int kSize>
-  static BN_DEVICE int InRing(int step) {
-    static_assert((kSize & (kSize - 1)) == 0);
-    return step & (kSize - 1);
+  template <int kSteps>
+  static BN_DEVICE int InRing(const Place<V>& place) {
+    static_assert((kSteps & (kSteps - 1)) == 0);
+    return place.step() & (kSteps - 1);
   }
 
   template <typename Value>
-  static BN_DEVICE Value* Own(int offset, int row) {
-    return reinterpret_cast<Value*>(SharedMemory() + offset) +
-           (row * BlockThreads() + ThreadIndex());
+  static BN_DEVICE Value* Own(int offset, int rows, int row) {
+    const int warp = ThreadIndex() >> 5;
+    const int first = warp * (rows - 1) * kWarpThreads + ThreadIndex();
+    return reinterpret_cast<Value*>(SharedMemory() + offset) + first + row * kWarpThreads;
+  }
+
+  BN_DEVICE Packet* Row(int row) const { return Own<Packet>(0, staging_.slots * kSlotRows, row); }
+
+  template <typename Value, int kSteps>
+  static BN_DEVICE Value* RingEntry(int offset, const Place<V>& place) {
+    constexpr int kPackets = kResources.packets_per_step;
+    return Own<Value>(offset, kSteps * kPackets, InRing<kSteps>(place) * kPackets) +
+           place.packet() * kWarpThreads;
   }
 
   const Staging& staging_;
-  Packet stash_[kStashed > 0 ? kStashed : 1];
+  bool last_round_;
+  Packet stash_[kStashRows > 0 ? kStashRows : 1];
 };
 
 }  // namespace bn::cuda

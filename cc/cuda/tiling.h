@@ -2,11 +2,12 @@
 //
 // A *slice* is a range of channels in one group. In memory it is a series of equally spaced *runs*,
 // one per `outer` index. A *team* of blocks takes one slice per *round*, and walks it in *steps*.
-// In each step a thread handles one 16-byte *packet*, whose elements are its *lanes*. A lane keeps
-// its channel for the whole slice, so sums and coefficients stay in registers.
+// In each step a thread handles a few 16-byte *packets*, whose elements are its *lanes*. A lane
+// keeps its channel for the whole slice, so sums and coefficients stay in registers.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #ifdef __CUDACC__
 #define BN_HOST_DEVICE __host__ __device__ __forceinline__
@@ -17,11 +18,16 @@
 namespace bn::cuda {
 
 inline constexpr int kPacketBytes = 16;
+inline constexpr int kWarpThreads = 32;
+
+// The aligned pieces in which the gate and the mask are fetched.
+using GateWord = uint32_t;
+using MaskWord = uint64_t;
 
 // How a thread reaches its elements. Each has its own kernels, because the cheaper ones would be
 // bound by their address arithmetic if they paid for the general case.
 enum class Access {
-  kRows,            // Channels last: a packet is neighbouring channels of one row.
+  kRows,            // Channels last: every move covers whole rows of the slice.
   kPackets,         // Whole packets in any arrangement.
   kPartialPackets,  // Some lanes do not count: they are masked, or overhang a plane of odd size.
   kElements,        // One element at a time, where sizes or addresses forbid packets.
@@ -30,22 +36,31 @@ enum class Access {
 inline constexpr Access kAccesses[] = {Access::kRows, Access::kPackets, Access::kPartialPackets,
                                        Access::kElements};
 
-// What a kernel is compiled for. A multiprocessor needs about 40 KB in flight to fill the memory
-// bus, and the walk for moments is the only one that moves a single tensor.
+enum class Direction { kForward, kBackward };
+
+// What a kernel is compiled for.
 struct Resources {
   int max_threads;
-  int depth;  // Steps in flight.
-  int moments_depth;
-  int forward_stash;  // Steps kept in registers between the phases.
-  int backward_stash;
+  // A turn of the loop has about 200 cycles of latency whatever it moves, so few warps keep up
+  // with memory only by moving several packets in each.
+  int packets_per_step;
+  // Steps in flight in each phase. A multiprocessor needs about 40 KB under way to fill the bus.
+  int first_depth;
+  int second_depth;
+  int stash_steps;    // Kept in registers between the phases.
+  int trade_packets;  // Each thread's room for handing summaries to other threads.
 };
 
-#ifndef BN_ROWS
-#define BN_ROWS 256, 8, 16, 44, 18
+#ifndef BN_F
+#define BN_F 256, 4, 4, 2, 10, 8
+#define BN_B 256, 2, 4, 4, 8, 4
 #endif
-// Half the threads have twice the registers each, and what they do not need holds data.
-BN_HOST_DEVICE constexpr Resources ResourcesOf(Access access) {
-  return access == Access::kRows ? Resources{BN_ROWS} : Resources{512, 4, 8, 0, 0};
+BN_HOST_DEVICE constexpr Resources ResourcesOf(Access access, Direction direction) {
+  const bool forward = direction == Direction::kForward;
+  // Half the threads have twice the registers each, and what they do not need holds data.
+  if (access == Access::kRows) return forward ? Resources{BN_F} : Resources{BN_B};
+  if (forward && access != Access::kElements) return {512, 2, 4, 2, 0, 4};
+  return {512, 1, 4, 4, 0, 4};
 }
 
 // Division of values below 2^31 by a fixed divisor, as a multiplication and a shift.
@@ -78,7 +93,7 @@ struct Offset {
 };
 
 // A *granule* is what one memory access moves: a packet, or an element. A team covers consecutive
-// granules of its slice in one *move*, so a step is one move, or one move per lane. Move 0 is the
+// granules of its slice in one *move*, so a packet is one move, or one move per lane. Move 0 is the
 // end of the slice, which the kernel that produced x left in the L2 cache.
 struct Tiling {
   Access access;
@@ -86,13 +101,15 @@ struct Tiling {
   int64_t channels;
   int64_t group_elements;
   int64_t group_mask_elements;
+  int64_t gate_bytes;
+  int64_t mask_bytes;
   int64_t slice_width;  // Elements between the starts of neighbouring slices.
   int slices;
   Divisor slices_per_group;
 
-  int64_t run_granules;  // In a full slice. A group's last slice may be narrower.
-  Divisor short_run;     // The same, cut off above any team's size.
-  int64_t run_elements;
+  int64_t run_granules;       // In a full slice. A group's last slice may be narrower.
+  Divisor short_run;          // The same, cut off above any team's size.
+  int last_granule_elements;  // Of a run that starts on a packet boundary. May be zero or less.
   int64_t run_stride;
   int64_t run_mask_stride;
   int64_t gap;  // Elements between the end of a run and the start of the next.
@@ -107,6 +124,7 @@ struct Tiling {
   int rounds;
   int moves;
   int steps;
+  int full_steps;         // Those in which every active thread has all its packets.
   int idle_in_last_move;  // The team's first threads, whose last move lies in front of the slice.
 
   Offset move;
@@ -120,7 +138,6 @@ struct Share {
   int64_t first_channel;  // The slice's first index into per-channel values.
   int64_t mask_start;
   int index_in_team;
-  bool last_round;
   int channels;  // Zero if the team has no slice in this round.
   int moves;     // Moves below this touch memory.
 };
@@ -149,7 +166,6 @@ BN_HOST_DEVICE Share ShareOf(const Tiling& tiling, int round, int block, int thr
   share.first_channel = group * tiling.channels + slice_in_group * width;
   share.mask_start = group * tiling.group_mask_elements;
   share.index_in_team = RankInTeam(tiling, block) * tiling.active_threads + thread;
-  share.last_round = round + 1 == tiling.rounds;
   share.channels = channels_left < width ? static_cast<int>(channels_left) : width;
   if (slice >= tiling.slices) share.channels = 0;
   const bool active =
@@ -158,59 +174,66 @@ BN_HOST_DEVICE Share ShareOf(const Tiling& tiling, int round, int block, int thr
   return share;
 }
 
-// A thread's place in x at one move. With `kWholeRuns`, every move is known to cover whole runs.
-template <bool kWholeRuns>
+// A thread's place in x at one move.
+template <Access kAccess>
 class Cursor {
+  // Between rows, every move covers whole runs.
+  static constexpr bool kCrossesRuns = kAccess != Access::kRows;
+  using Index = std::conditional_t<kAccess == Access::kElements, int64_t, int>;
+
  public:
   // `origin` is where the team's first thread is.
-  BN_HOST_DEVICE Cursor(const Tiling& tiling, const Share& share, const Offset& origin) {
+  BN_HOST_DEVICE Cursor(const Tiling& tiling, const Share& share, const Offset& origin)
+      : element_(share.slice_start + origin.element),
+        mask_element_(share.mask_start + origin.mask_element),
+        granule_in_run_(static_cast<Index>(origin.granule_in_run)) {
     const int runs = tiling.short_run.Quotient(share.index_in_team);
     const int granules = tiling.short_run.Remainder(share.index_in_team);
     const int column = granules * tiling.granule;
     const bool one_channel = tiling.slice_channels.value() == 1;
-    place_ = {share.slice_start + origin.element, share.mask_start + origin.mask_element,
-              origin.granule_in_run};
     Add(tiling,
         {runs * tiling.run_stride + column,
          runs * tiling.run_mask_stride + (one_channel ? column : tiling.repeats.Remainder(column)),
          granules});
   }
 
-  BN_HOST_DEVICE int64_t element() const { return place_.element; }
-  BN_HOST_DEVICE int64_t mask_element() const { return place_.mask_element; }
+  BN_HOST_DEVICE int64_t element() const { return element_; }
+  BN_HOST_DEVICE int64_t mask_element() const { return mask_element_; }
 
   // Runs that start off a packet boundary are covered by the aligned packets that overlap them.
   // This is one bit for each lane of the packet around `element` that belongs to the run.
   BN_HOST_DEVICE uint32_t LanesInRun(const Tiling& tiling, int lanes) const {
-    const int64_t first = place_.granule_in_run * lanes - (place_.element & (lanes - 1));
-    const int64_t left = tiling.run_elements - first;
-    const int begin = first < 0 ? static_cast<int>(-first) : 0;
-    const int end = left >= lanes ? lanes : static_cast<int>(left);
-    return end > begin ? (1u << end) - (1u << begin) : 0;
+    const int skew = static_cast<int>(element_) & (lanes - 1);
+    const Index later = static_cast<Index>(tiling.run_granules) - 1 - granule_in_run_;
+    const int end = tiling.last_granule_elements + skew + (later < 2 ? later : 2) * lanes;
+    const uint32_t before_end = (1u << (end < 0 ? 0 : end < lanes ? end : lanes)) - 1;
+    return granule_in_run_ == 0 ? before_end >> skew << skew : before_end;
   }
 
   BN_HOST_DEVICE void ToPreviousMove(const Tiling& tiling) { Add(tiling, tiling.move); }
 
   BN_HOST_DEVICE void ToNextMove(const Tiling& tiling) {
-    place_.element -= tiling.move.element;
-    place_.mask_element -= tiling.move.mask_element;
-    place_.granule_in_run -= tiling.move.granule_in_run;
-    if (kWholeRuns || place_.granule_in_run >= 0) return;
-    place_.granule_in_run += tiling.run_granules;
-    place_.element -= tiling.gap;
+    element_ -= tiling.move.element;
+    mask_element_ -= tiling.move.mask_element;
+    granule_in_run_ -= static_cast<Index>(tiling.move.granule_in_run);
+    if (!kCrossesRuns || granule_in_run_ >= 0) return;
+    granule_in_run_ += static_cast<Index>(tiling.run_granules);
+    element_ -= tiling.gap;
   }
 
  private:
   BN_HOST_DEVICE void Add(const Tiling& tiling, const Offset& distance) {
-    place_.element += distance.element;
-    place_.mask_element += distance.mask_element;
-    place_.granule_in_run += distance.granule_in_run;
-    if (kWholeRuns || place_.granule_in_run < tiling.run_granules) return;
-    place_.granule_in_run -= tiling.run_granules;
-    place_.element += tiling.gap;
+    element_ += distance.element;
+    mask_element_ += distance.mask_element;
+    granule_in_run_ += static_cast<Index>(distance.granule_in_run);
+    if (!kCrossesRuns || granule_in_run_ < static_cast<Index>(tiling.run_granules)) return;
+    granule_in_run_ -= static_cast<Index>(tiling.run_granules);
+    element_ += tiling.gap;
   }
 
-  Offset place_;
+  int64_t element_;
+  int64_t mask_element_;
+  Index granule_in_run_;
 };
 
 // How a block keeps data between the phases. A *slot* of shared memory holds one step's packets of
@@ -224,11 +247,13 @@ struct Staging {
   int pinned_steps;
   int first_step_left_in_ring;
   int prefetch_steps;  // Requested into L2 before a team's barrier, to keep the bus busy.
+  bool holds_gate;     // Whether later rounds touch the same cache lines of the gate.
   int hints;
 
   // Byte offsets. Slots start at zero.
   int scratch;  // A ring for one more tensor, and the space of reductions between the phases.
   int gate_ring;
+  int mask_ring;
   int channel_table;
   int bytes;
 };

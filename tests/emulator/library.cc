@@ -3,7 +3,7 @@
 #include "ffi/cuda_handlers.h"
 
 // So small and slow that little test inputs need teams, several rounds and second reads.
-bn::cuda::DeviceLimits bn::cuda::CurrentDevice() { return {0, 6, 16 << 10, 16 << 10, 2e3, true}; }
+bn::cuda::DeviceLimits bn::cuda::CurrentDevice() { return {0, 6, 20 << 10, 16 << 10, 2e3, true}; }
 
 extern "C" int TargetCount() { return static_cast<int>(bn::ffi::CudaHandlers().size()); }
 

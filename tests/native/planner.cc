@@ -9,6 +9,9 @@ namespace {
 
 using namespace bn::cuda;
 
+// The widest cursor, which is right for every access.
+using AnyCursor = Cursor<Access::kElements>;
+
 struct Fault {
   const char* what;
 };
@@ -21,7 +24,8 @@ void CheckResources(const Work& work, const DeviceLimits& device, const Plan& pl
   const Staging& staging = plan.staging;
   Require(staging.bytes <= device.shared_bytes, "too much shared memory");
   Require(plan.workspace_bytes <= work.workspace_bytes, "too much workspace");
-  Require(plan.threads <= ResourcesOf(plan.tiling.access).max_threads, "too many threads");
+  Require(plan.threads <= ResourcesOf(plan.tiling.access, work.direction).max_threads,
+          "too many threads");
   Require(!plan.cooperative || plan.blocks <= device.multiprocessors,
           "blocks are not all resident");
   Require(!plan.cooperative || device.cooperative_launch, "the device has no cooperative launch");
@@ -32,7 +36,7 @@ void CheckResources(const Work& work, const DeviceLimits& device, const Plan& pl
 // Calls `visit(element)` for each lane of a thread's move, and checks what the lane takes it for.
 template <typename Visit>
 void VisitLanes(const Work& work, const Tiling& tiling, const Share& share, int thread,
-                const Cursor<false>& cursor, Visit visit) {
+                const AnyCursor& cursor, Visit visit) {
   const Shape& shape = work.shape;
   const bool partial = tiling.access == Access::kPartialPackets;
   const uint32_t lanes = partial ? cursor.LanesInRun(tiling, tiling.granule) : ~0u;
@@ -58,12 +62,13 @@ void VisitLanes(const Work& work, const Tiling& tiling, const Share& share, int 
 template <typename Visit>
 void Replay(const Work& work, const Tiling& tiling, int round, int block, int thread, Visit visit) {
   const Share share = ShareOf(tiling, round, block, thread);
-  const int moves = tiling.steps * (kPacketBytes / work.element_bytes / tiling.granule);
-  Cursor<false> cursor(tiling, share, tiling.first_move);
+  const int packets = tiling.steps * ResourcesOf(tiling.access, work.direction).packets_per_step;
+  const int moves = packets * (kPacketBytes / work.element_bytes / tiling.granule);
+  AnyCursor cursor(tiling, share, tiling.first_move);
   for (int move = 0; move < moves; ++move, cursor.ToNextMove(tiling)) {
     if (move < share.moves) VisitLanes(work, tiling, share, thread, cursor, visit);
   }
-  cursor = Cursor<false>(tiling, share, tiling.end_of_last_step);
+  cursor = AnyCursor(tiling, share, tiling.end_of_last_step);
   for (int move = moves - 1; move >= 0; --move, cursor.ToPreviousMove(tiling)) {
     if (move < share.moves) VisitLanes(work, tiling, share, thread, cursor, visit);
   }

@@ -36,23 +36,23 @@ struct CachePolicy {
   static CachePolicy Drop() { return {}; }
 };
 
-inline void StartPacketCopy(void* shared, const void* global, CachePolicy) {
-  emulator::StartCopy(shared, global, kPacketBytes);
+inline void StartPacketCopy(void* shared, const void* global, CachePolicy, bool enabled) {
+  if (enabled) emulator::StartCopy(shared, global, kPacketBytes);
 }
-inline void StartWordCopy(void* shared, const void* global, CachePolicy) {
-  emulator::StartCopy(shared, global, 4);
+template <typename Word>
+void StartWordCopy(Word* shared, const void* global, CachePolicy, bool enabled) {
+  if (enabled) emulator::StartCopy(shared, global, sizeof(Word));
 }
 template <int kBatchesLeft>
 void AwaitCopies() {
   emulator::AwaitCopies(kBatchesLeft);
 }
 inline void PrefetchToL2(const void*) {}
-inline void PrefetchToL1(const void*) {}
-inline void StoreByte(void* global, uint32_t byte, CachePolicy) {
-  *static_cast<uint8_t*>(global) = byte;
+inline void StoreByte(void* global, uint32_t byte, CachePolicy, bool enabled) {
+  if (enabled) *static_cast<uint8_t*>(global) = byte;
 }
-inline void StorePacket(void* global, const uint32_t (&words)[4], CachePolicy) {
-  std::memcpy(global, words, sizeof(words));
+inline void StorePacket(void* global, const uint32_t (&words)[4], CachePolicy, bool enabled) {
+  if (enabled) std::memcpy(global, words, sizeof(words));
 }
 template <typename Value>
 Value LoadFromL2(const Value* global) {
