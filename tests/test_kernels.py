@@ -1,6 +1,7 @@
 """The `cuda` backend's six passes, called directly, on every kernel variant and tiling."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -142,19 +143,48 @@ def without_unit_inner(problem, inputs, dys):
     return problem, *jax.tree.map(drop, (inputs, dys))
 
 
-@pytest.mark.parametrize(("name", "dtype", "activation", "residual", "masked", "count"), CASES)
-def test_fused_and_split_passes_match_float64(name, dtype, activation, residual, masked, count):
-    case = draw(SHAPES[name], jnp.dtype(dtype), activation, residual, masked, count)
+def check(shape, dtype, *epilogue):
+    case = draw(shape, jnp.dtype(dtype), *epilogue)
     want = expected(*case)[0]
-    problem, inputs, dys = without_unit_inner(*case) if SHAPES[name][3] == 1 else case
-    both = jax.jit(lambda *args: (fused(problem, *args), split(problem, *args)))
+    problem, inputs, dys = without_unit_inner(*case) if shape[3] == 1 else case
     # With one row dx is zero, and only the fused kernel cancels its terms exactly.
-    floors = (0, np.abs(inputs.scale).max() / problem.epsilon**0.5 * (name == "one row"))
-    for got, dx_floor in zip(both(inputs, dys), floors, strict=True):
+    uncancelled = np.abs(inputs.scale).max() / problem.epsilon**0.5 * (shape == SHAPES["one row"])
+    for passes, dx_floor in ((fused, 0), (split, uncancelled)):
+        got = jax.block_until_ready(jax.jit(passes, static_argnums=0)(problem, inputs, dys))
         for key, value in want.items():
             tolerance = TOLERANCE["float32" if key in ("mean", "var", "size") else dtype]
             error = np.linalg.norm(np.asarray(got[key], np.float64).reshape(value.shape) - value)
             assert error <= tolerance * (np.linalg.norm(value) + dx_floor * (key == "dx")), key
+
+
+@pytest.mark.parametrize(("name", "dtype", "activation", "residual", "masked", "count"), CASES)
+def test_fused_and_split_passes_match_float64(name, dtype, activation, residual, masked, count):
+    check(SHAPES[name], dtype, activation, residual, masked, count)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "masked", "shared_kib", "mechanisms"),
+    [
+        ((1, 60_001, 8, 1), "bfloat16", False, 227, {"rows", "team", "stash", "spill"}),
+        ((3, 20_000, 8, 1), "float32", False, 227, {"rows", "team", "rounds", "stash"}),
+        ((1, 40, 1, 2048), "float16", False, 20, {"packets", "team", "spill"}),
+        ((1, 9000, 8, 1), "bfloat16", True, 20, {"partial", "team", "spill"}),
+        ((1, 16, 2, 1001), "float32", False, 20, {"partial", "spill"}),
+        ((1, 9001, 5, 1), "float16", False, 20, {"elements", "team", "spill"}),
+    ],
+)
+def test_each_way_of_keeping_data_between_phases(shape, dtype, masked, shared_kib, mechanisms):
+    limits = {"shared_bytes": shared_kib << 10, "bytes_per_microsecond": 30_000}
+    with emulator.device(multiprocessors=2, **limits) as launches:
+        check(shape, dtype, "relu", True, masked, 2)
+        forward, backward, *_ = launches()
+    assert mechanisms <= forward & backward
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_tensor_larger_than_the_chip(dtype):
+    check((1, 100_003, 192, 1), dtype, "relu", True, False, 2)
 
 
 X = np.ones((1, 4, 8, 1), np.float32)
@@ -194,3 +224,22 @@ def test_a_malformed_call_is_an_error_and_the_next_call_works(change, message):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         normalise(**NORMALISE | change)
     np.testing.assert_array_equal(normalise(**NORMALISE), X)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_replays_the_kernels_on_new_buffers(tmp_path):
+    # Large enough for teams of blocks, and so for cooperative launches.
+    problem, inputs, dys = draw((1, 40_000, 64, 1), jnp.dtype("float32"), "relu", False, False, 1)
+    lowered = jax.jit(lambda inputs: fused(problem, inputs, dys)).lower(inputs)
+    graphed = lowered.compile({"xla_gpu_graph_min_graph_size": 1, "xla_dump_to": str(tmp_path)})
+    direct = lowered.compile({"xla_gpu_enable_command_buffer": ""})
+    (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    before, _, inside = thunks.read_text().partition("kCommandBuffer")
+    assert "kCustomCall" not in before
+    assert len(re.findall(r"^\s+\d+: kCustomCall", inside, re.MULTILINE)) == 2
+
+    # Earlier results stay alive, so that each replay gets other addresses.
+    batches = [jax.device_put(inputs._replace(x=inputs.x * step)) for step in range(1, 6)]
+    replays = [graphed(batch) for batch in batches]
+    for batch, replay in zip(batches, replays, strict=True):
+        jax.tree.map(np.testing.assert_array_equal, replay, direct(batch))

@@ -7,18 +7,21 @@ HEADERS := $(wildcard $(ROOT)/cc/cuda/*h) harness.cuh
 SOURCES := $(notdir $(wildcard $(ROOT)/cc/cuda/*.cc $(ROOT)/cc/cuda/*.cu))
 VPATH := $(ROOT)/cc/cuda
 
-.PHONY: all sanitize
+.PHONY: all check
 .SECONDARY:
 
-all: $(BUILD)/sweep $(BUILD)/variants
+PROGRAMS := $(addprefix $(BUILD)/,streams sweep variants)
 
-sanitize: $(BUILD)/variants
+all: $(PROGRAMS)
+
+check: $(BUILD)/variants $(BUILD)/streams
 	compute-sanitizer --error-exitcode 1 --tool memcheck $<
 	compute-sanitizer --error-exitcode 1 --tool racecheck $<
+	$(BUILD)/streams
 
 $(BUILD)/%.o: % $(HEADERS)
 	mkdir -p $(BUILD)
 	$(NVCC) -c $< -o $@
 
-$(BUILD)/sweep $(BUILD)/variants: $(BUILD)/%: $(BUILD)/%.cu.o $(SOURCES:%=$(BUILD)/%.o)
+$(PROGRAMS): $(BUILD)/%: $(BUILD)/%.cu.o $(SOURCES:%=$(BUILD)/%.o)
 	$(NVCC) $^ -o $@

@@ -119,16 +119,22 @@ class Instance {
                 : Enqueue(case_.problem, backward_, workspace_, plan, stream);
   }
 
+  void PoisonResult() const {
+    Check(cudaMemset(Result(), -1, ResultElements() * BytesOf(ResultType())), "poison");
+  }
+
   // Whether a run with `plan` overwrites the last result with what `reference` holds.
   bool Reproduces(const Instance& reference, const Plan& plan) const {
-    const Shape& shape = case_.problem.shape;
-    const bool per_channel = case_.problem.phases == Phases::kReduce;
-    const int64_t elements = per_channel ? shape.groups * shape.channels : shape.elements();
-    const DataType type = per_channel ? DataType::kFloat32 : case_.problem.type;
+    PoisonResult();
+    Run(plan, nullptr);
+    return Matches(reference);
+  }
+
+  bool Matches(const Instance& reference) const {
+    const int64_t elements = ResultElements();
+    const DataType type = ResultType();
     static const Memory sums = Allocate(2 * sizeof(double));
     Check(cudaMemset(sums.get(), 0, 2 * sizeof(double)), "clear");
-    Check(cudaMemset(Result(), -1, elements * BytesOf(type)), "poison");
-    Run(plan, nullptr);
     WithType(type, [&](auto element) {
       Compare<decltype(element)><<<BlocksFor(elements), kThreads>>>(
           Result(), reference.Result(), elements, reinterpret_cast<double*>(sums.get()));
@@ -147,9 +153,16 @@ class Instance {
   static int BytesOf(DataType type) { return type == DataType::kFloat32 ? 4 : 2; }
   bool IsForward() const { return case_.direction == Direction::kForward; }
 
+  bool ReducesOnly() const { return case_.problem.phases == Phases::kReduce; }
+  DataType ResultType() const { return ReducesOnly() ? DataType::kFloat32 : case_.problem.type; }
+
+  int64_t ResultElements() const {
+    const Shape& shape = case_.problem.shape;
+    return ReducesOnly() ? shape.groups * shape.channels : shape.elements();
+  }
+
   void* Result() const {
-    if (case_.problem.phases == Phases::kReduce)
-      return IsForward() ? forward_.var : backward_.dscale;
+    if (ReducesOnly()) return IsForward() ? forward_.var : backward_.dscale;
     return IsForward() ? forward_.y : backward_.dx;
   }
 

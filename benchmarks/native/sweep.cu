@@ -63,30 +63,14 @@ bool Sweep(const std::string& label, const Case& c, cudaStream_t stream) {
   for (int copy = 0; copy < copies; ++copy) instances.emplace_back(c);
 
   bool all_right = true;
-  const auto report = [&](const Plan& plan) {
+  for (const Plan& plan : LikeliestPlans(work, device)) {
     const bool right = instances[0].Reproduces(reference, plan);
     all_right &= right;
-    const Tiling& t = plan.tiling;
-    const double time = Microseconds(instances, plan, stream);
-    std::printf("%s,%d,%d,%d,%d,%d,%d,%d,%.2f,%.2f,%d,%d,%d,%d,%d,%d\n", label.c_str(),
-                static_cast<int>(t.access), t.slice_channels.value(), plan.threads, t.teams.value(),
-                t.team_size, plan.staging.prefetch_steps, plan.staging.hints,
-                EstimateMicroseconds(work, device, plan), time, right, t.steps, t.rounds,
-                std::max(0, plan.staging.first_step_left_in_ring - plan.staging.pinned_steps),
-                plan.blocks_per_multiprocessor, t.active_threads);
-    return time;
-  };
-  Plan best;
-  double best_time = 1e30;
-  for (Plan plan : LikeliestPlans(work, device)) {
-    double t = report(plan);
-    if (t < best_time) best_time = t, best = plan;
-  }
-  for (int pre : {0, 1, 2, 3, 4}) {
-    Plan p = best;
-    p.staging.hints = 8;
-    p.staging.prefetch_steps = std::min(pre, p.tiling.steps);
-    report(p);
+    const Tiling& tiling = plan.tiling;
+    std::printf("%s,%d,%d,%d,%d,%d,%.2f,%.2f,%d\n", label.c_str(), static_cast<int>(tiling.access),
+                tiling.slice_channels.value(), plan.threads, tiling.teams.value(), tiling.team_size,
+                EstimateMicroseconds(work, device, plan), Microseconds(instances, plan, stream),
+                right);
   }
   return all_right;
 }
@@ -100,9 +84,7 @@ int main() {
   std::fprintf(stderr, "%d multiprocessors, %d bytes shared, %ld bytes of L2, %.0f bytes/us\n",
                device.multiprocessors, device.shared_bytes, device.l2_bytes,
                device.bytes_per_microsecond);
-  std::puts(
-      "case,access,slice_channels,threads,teams,team_size,prefetch,hints,estimate,time,right,steps,"
-      "rounds,spilled,neighbours,active");
+  std::puts("case,access,slice_channels,threads,teams,team_size,estimate,time,right");
   bool all_right = true;
   for (std::string line; std::getline(std::cin, line);) {
     Shape s;

@@ -51,14 +51,11 @@ struct Resources {
   int trade_packets;  // Each thread's room for handing summaries to other threads.
 };
 
-#ifndef BN_F
-#define BN_F 256, 4, 4, 2, 10, 8
-#define BN_B 256, 2, 4, 4, 8, 4
-#endif
 BN_HOST_DEVICE constexpr Resources ResourcesOf(Access access, Direction direction) {
   const bool forward = direction == Direction::kForward;
   // Half the threads have twice the registers each, and what they do not need holds data.
-  if (access == Access::kRows) return forward ? Resources{BN_F} : Resources{BN_B};
+  if (access == Access::kRows)
+    return forward ? Resources{256, 4, 4, 2, 10, 8} : Resources{256, 2, 4, 4, 8, 4};
   if (forward && access != Access::kElements) return {512, 2, 4, 2, 0, 4};
   return {512, 1, 4, 4, 0, 4};
 }
@@ -248,7 +245,6 @@ struct Staging {
   int first_step_left_in_ring;
   int prefetch_steps;  // Requested into L2 before a team's barrier, to keep the bus busy.
   bool holds_gate;     // Whether later rounds touch the same cache lines of the gate.
-  int hints;
 
   // Byte offsets. Slots start at zero.
   int scratch;  // A ring for one more tensor, and the space of reductions between the phases.

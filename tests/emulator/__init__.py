@@ -29,7 +29,7 @@ _SOURCES = (
 def register():
     """Registers the backend's custom calls for the CPU platform."""
     library = ctypes.CDLL(str(compiled(_SOURCES, includes=(_HERE, jax.ffi.include_dir()))))
-    library.TargetName.restype = ctypes.c_char_p
+    library.TargetName.restype = library.TakeLaunches.restype = ctypes.c_char_p
     library.TargetHandler.restype = ctypes.c_void_p
     for index in range(library.TargetCount()):
         handler = jax.ffi.pycapsule(library.TargetHandler(index))
@@ -53,3 +53,20 @@ def cuda_on_cpu():
             yield
     finally:
         jax.clear_caches()
+
+
+@contextlib.contextmanager
+def device(**limits):
+    """Runs on the CPU, as a GPU with other values for the limits in `library.cc`.
+
+    Yields a function that returns, for each launch so far, the names of the mechanisms it used.
+    """
+    library = register()
+    library.TakeLaunches()
+    with contextlib.ExitStack() as stack:
+        for name, value in limits.items():
+            variable = ctypes.c_int.in_dll(library, name)
+            stack.callback(setattr, variable, "value", variable.value)
+            variable.value = value
+        stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
+        yield lambda: [set(line.split()) for line in library.TakeLaunches().decode().splitlines()]

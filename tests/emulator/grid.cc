@@ -6,7 +6,9 @@
 #include <cstring>
 #include <deque>
 #include <memory>
+#include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "error.h"
@@ -48,6 +50,9 @@ struct Grid {
 };
 
 thread_local Grid* grid = nullptr;
+
+std::mutex plans_mutex;
+std::vector<cuda::Plan> plans;
 
 Thread& Running() { return grid->threads[grid->running]; }
 
@@ -108,10 +113,19 @@ void RunTogether(const cuda::Plan& plan, const std::function<void()>& kernel, in
 }  // namespace
 
 void RunGrid(const cuda::Plan& plan, const std::function<void()>& kernel) {
+  {
+    const std::lock_guard lock(plans_mutex);
+    plans.push_back(plan);
+  }
   const int resident = plan.cooperative ? plan.blocks : 1;
   for (int block = 0; block < plan.blocks; block += resident) {
     RunTogether(plan, kernel, block, resident);
   }
+}
+
+std::vector<cuda::Plan> TakePlans() {
+  const std::lock_guard lock(plans_mutex);
+  return std::exchange(plans, {});
 }
 
 int BlockThreads() { return grid->plan.threads; }

@@ -2,12 +2,16 @@
 #pragma once
 
 #include <functional>
+#include <vector>
 
 #include "cuda/plan.h"
 
 namespace bn::emulator {
 
 void RunGrid(const cuda::Plan& plan, const std::function<void()>& kernel);
+
+// The plans of all grids since the last call.
+std::vector<cuda::Plan> TakePlans();
 
 // For the CUDA thread that is running.
 int ThreadIndex();
