@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tests.emulator.build import CC, ROOT, compiled
+from tests.emulator.build import PLANNER, ROOT, compiled
 
 # Multiprocessors and shared memory per block.
 DEVICES = {
@@ -21,7 +21,7 @@ SIZES = (1, 1, 2, 3, 7, 8, 16, 24, 35, 49, 64, 100, 144, 196, 256, 333, 1001, 10
 
 @pytest.fixture(scope="module")
 def find_fault():
-    sources = (ROOT / "tests/native/planner.cc", CC / "cuda/plan.cc", CC / "cuda/cost.cc")
+    sources = (ROOT / "tests/native/planner.cc", *PLANNER)
     function = ctypes.CDLL(str(compiled(sources))).FindFault
     function.restype = ctypes.c_char_p
 

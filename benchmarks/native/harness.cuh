@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cuda/check.h"
+#include "cuda/choice.h"
 #include "cuda/enqueue.cuh"
 
 namespace bn::harness {

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "cuda/batch_norm.h"
+#include "cuda/choice.h"
 #include "cuda/enqueue.cuh"
 
 namespace bn::cuda {
@@ -10,7 +11,7 @@ namespace {
 template <typename Buffers>
 void PlanAndEnqueue(const Problem& problem, const Buffers& buffers, Workspace workspace,
                     void* stream) {
-  const Plan plan = ChoosePlan(WorkOf(problem, buffers, workspace), CurrentDevice());
+  const Plan plan = RememberedPlan(WorkOf(problem, buffers, workspace), CurrentDevice());
   Enqueue(problem, buffers, workspace, plan, stream);
 }
 

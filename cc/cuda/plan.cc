@@ -3,23 +3,14 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cuda/cost.h"
-#include "error.h"
-
 namespace bn::cuda {
 namespace {
 
-// Slices start on a whole byte of the gate.
-constexpr int kSliceAlignment = 8;
 // Slices and moves are counted in 32 bits, with room to run past the end.
 constexpr int64_t kMostCounted = 1 << 30;
 
-int64_t CeilDiv(int64_t n, int64_t d) { return (n + d - 1) / d; }
-
-int Lanes(const Work& work) { return kPacketBytes / work.element_bytes; }
-
 int GranuleOf(const Work& work, Access access) {
-  return access == Access::kElements ? 1 : Lanes(work);
+  return access == Access::kElements ? 1 : work.lanes();
 }
 
 // Whether planes start off packet boundaries, and so are covered by packets that overhang them.
@@ -31,28 +22,7 @@ bool Overhangs(const Work& work, Access access) {
 // and a row alone is no whole number of packets: 8 rows of 3 channels are 3 packets.
 int64_t RowsPerRun(const Work& work, Access access) {
   if (access == Access::kPartialPackets || access == Access::kElements) return 1;
-  return Lanes(work) / std::gcd(work.shape.channels * work.shape.inner, int64_t{Lanes(work)});
-}
-
-bool AccessFits(const Work& work, Access access, int slice_channels) {
-  if (access == Access::kElements) return !work.gated;
-  if (!work.aligned) return false;
-  const Shape& shape = work.shape;
-  const int lanes = Lanes(work);
-  const bool whole_planes = shape.inner % lanes == 0;
-  const bool whole_runs =
-      shape.channels * shape.inner % lanes == 0 && slice_channels * shape.inner % lanes == 0;
-  if (access != Access::kPartialPackets) {
-    const bool folds =
-        slice_channels == shape.channels && shape.outer % RowsPerRun(work, access) == 0;
-    return !work.masked && (whole_runs || folds) &&
-           (access == Access::kPackets || shape.inner == 1);
-  }
-  // A packet reads one byte of the mask for all its lanes, or an aligned byte for each.
-  if (work.masked) return whole_runs && (shape.inner == 1 || whole_planes);
-  // The last packet must not overhang the buffer.
-  return slice_channels == 1 && !whole_planes && shape.inner > lanes &&
-         shape.elements() % lanes == 0;
+  return work.lanes() / std::gcd(work.shape.channels * work.shape.inner, int64_t{work.lanes()});
 }
 
 // The place `granules` into a slice. A negative count lies in front of it.
@@ -109,7 +79,7 @@ std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
   const int64_t moves = CeilDiv(slice_granules, move_granules);
   if (moves > kMostCounted) return std::nullopt;
   const int moves_per_step =
-      ResourcesOf(geometry.access, work.direction).packets_per_step * Lanes(work) / granule;
+      ResourcesOf(geometry.access, work.direction).packets_per_step * work.lanes() / granule;
   tiling.team_size = geometry.team_size;
   tiling.teams = Divisor(geometry.teams);
   tiling.rounds = static_cast<int>(CeilDiv(tiling.slices, geometry.teams));
@@ -176,64 +146,42 @@ std::optional<Staging> MakeStaging(const Work& work, const Geometry& geometry, c
   return staging;
 }
 
-// The narrowest aligned slice times 1, 2, 3, 4, 6, 8, 12, ..., then the whole row. The multiples of
-// three are for widths such as 96 and 144, and are left out where they do not divide.
-std::vector<int> SliceWidths(const Work& work, Access access) {
-  const Shape& shape = work.shape;
-  const int64_t alignment = access == Access::kElements ? 1 : kSliceAlignment;
-  const int narrowest = static_cast<int>(alignment / std::gcd(shape.inner, alignment));
-  const int widest = ResourcesOf(access, work.direction).max_threads;
-  std::vector<int> widths;
-  const auto add = [&](int64_t width) {
-    if (width < shape.channels && width <= widest) widths.push_back(static_cast<int>(width));
-  };
-  if (narrowest > 1) add(1);
-  for (int width = narrowest; width <= widest; width *= 2) {
-    add(width);
-    if (shape.channels % (3 * width) == 0) add(3 * width);
-  }
-  if (shape.channels <= widest) widths.push_back(static_cast<int>(shape.channels));
-  return widths;
-}
-
-void AddTeamings(const Work& work, const DeviceLimits& device, Geometry geometry,
-                 std::vector<Geometry>& candidates) {
-  const int64_t slices = work.shape.groups * CeilDiv(work.shape.channels, geometry.slice_channels);
-  const int blocks = device.multiprocessors;
-  const int64_t step_elements = int64_t{geometry.threads} * Lanes(work);
-  const int64_t useful_blocks =
-      CeilDiv(work.shape.outer * work.shape.inner * geometry.slice_channels, step_elements);
-  for (int teams = static_cast<int>(std::min<int64_t>(slices, blocks)); teams > 0;) {
-    const int64_t rounds = CeilDiv(slices, teams);
-    geometry.teams = static_cast<int>(CeilDiv(slices, rounds));
-    geometry.team_size =
-        static_cast<int>(std::min<int64_t>(blocks / geometry.teams, useful_blocks));
-    candidates.push_back(geometry);
-    if (geometry.team_size == useful_blocks) break;
-    teams = std::min(geometry.teams - 1, blocks / (geometry.team_size + 1));
-  }
-  // Blocks that work alone need no barrier, and any number of them may queue for the device.
-  geometry.teams = static_cast<int>(std::min<int64_t>(slices, 1 << 20));
-  geometry.team_size = 1;
-  candidates.push_back(geometry);
-}
-
 }  // namespace
+
+bool AccessFits(const Work& work, Access access, int slice_channels) {
+  if (access == Access::kElements) return !work.gated;
+  if (!work.aligned) return false;
+  const Shape& shape = work.shape;
+  const int lanes = work.lanes();
+  const bool whole_planes = shape.inner % lanes == 0;
+  const bool whole_runs =
+      shape.channels * shape.inner % lanes == 0 && slice_channels * shape.inner % lanes == 0;
+  if (access != Access::kPartialPackets) {
+    const bool folds =
+        slice_channels == shape.channels && shape.outer % RowsPerRun(work, access) == 0;
+    return !work.masked && (whole_runs || folds) &&
+           (access == Access::kPackets || shape.inner == 1);
+  }
+  // A packet reads one byte of the mask for all its lanes, or an aligned byte for each.
+  if (work.masked) return whole_runs && (shape.inner == 1 || whole_planes);
+  // The last packet must not overhang the buffer.
+  return slice_channels == 1 && !whole_planes && shape.inner > lanes &&
+         shape.elements() % lanes == 0;
+}
 
 std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
                              const Geometry& geometry) {
   const std::optional<Tiling> tiling = MakeTiling(work, geometry);
   if (!tiling) return std::nullopt;
   const int blocks = geometry.teams * geometry.team_size;
-  // Small blocks that queue for the device share a multiprocessor, each with its part of the
-  // memory.
-  constexpr int kSharedBytesPerBlock = 1024;
+  // Small blocks that queue for the device split a multiprocessor's memory between them.
+  constexpr int kReservedPerBlock = 1024;
   const int neighbours =
       blocks > device.multiprocessors
           ? ResourcesOf(geometry.access, work.direction).max_threads / geometry.threads
           : 1;
   const int shared_bytes =
-      (device.shared_bytes + kSharedBytesPerBlock) / neighbours - kSharedBytesPerBlock;
+      (device.shared_bytes + kReservedPerBlock) / neighbours - kReservedPerBlock;
   const std::optional<Staging> staging = MakeStaging(work, geometry, *tiling, shared_bytes);
   if (!staging) return std::nullopt;
 
@@ -247,38 +195,6 @@ std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
     }
   }
   return plan;
-}
-
-std::vector<Geometry> CandidateGeometries(const Work& work, const DeviceLimits& device) {
-  std::vector<Geometry> candidates;
-  for (const Access access : kAccesses) {
-    for (const int width : SliceWidths(work, access)) {
-      if (!AccessFits(work, access, width)) continue;
-      for (int threads = ResourcesOf(access, work.direction).max_threads;
-           threads >= 2 * kWarpThreads; threads /= 2) {
-        AddTeamings(work, device, {access, width, threads, 0, 0}, candidates);
-      }
-    }
-  }
-  return candidates;
-}
-
-Plan ChoosePlan(const Work& work, const DeviceLimits& device) {
-  std::optional<Plan> best;
-  double best_time = 0;
-  for (const Geometry& geometry : CandidateGeometries(work, device)) {
-    const std::optional<Plan> plan = MakePlan(work, device, geometry);
-    if (!plan) continue;
-    const double time = EstimateMicroseconds(work, device, *plan);
-    if (best && time >= best_time) continue;
-    best = plan;
-    best_time = time;
-  }
-  if (best) return *best;
-  if (work.gated && !work.aligned) {
-    throw InvalidArgument("a call with a gate needs buffers that are aligned to 16 bytes");
-  }
-  throw Error("no launch geometry fits this problem on this device");
 }
 
 }  // namespace bn::cuda

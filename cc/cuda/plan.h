@@ -1,9 +1,8 @@
-// Chooses a launch geometry from the problem and the device's limits. Needs no GPU.
+// Works out a launch's tiling and shared memory from its geometry. Needs no GPU.
 #pragma once
 
 #include <cstdint>
 #include <optional>
-#include <vector>
 
 #include "cuda/batch_norm.h"
 #include "cuda/device.h"
@@ -23,6 +22,8 @@ struct Work {
   bool gated;
   bool aligned;  // Whether every buffer starts on a packet boundary.
   int64_t workspace_bytes;
+
+  int lanes() const { return kPacketBytes / element_bytes; }
 };
 
 // The free choices of a plan.
@@ -44,14 +45,13 @@ struct Plan {
   int64_t workspace_bytes;
 };
 
+inline int64_t CeilDiv(int64_t n, int64_t d) { return (n + d - 1) / d; }
+
+// Whether sizes and addresses allow this access. Every geometry must satisfy it.
+bool AccessFits(const Work& work, Access access, int slice_channels);
+
 // Empty if the geometry does not fit the device or the workspace.
 std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
                              const Geometry& geometry);
-
-std::vector<Geometry> CandidateGeometries(const Work& work, const DeviceLimits& device);
-
-// The candidate with the lowest estimated time. The same arguments give the same plan, and so the
-// same order of summation.
-Plan ChoosePlan(const Work& work, const DeviceLimits& device);
 
 }  // namespace bn::cuda

@@ -13,12 +13,13 @@ from unittest import mock
 import jax
 
 from jax_cudnn_bn._backends import cuda
-from tests.emulator.build import CC, compiled
+from tests.emulator.build import CC, PLANNER, compiled
 
 _HERE = pathlib.Path(__file__).parent
 _SOURCES = (
     *sorted(CC.glob("cuda/*.cu")),
-    *(CC / name for name in ("cuda/plan.cc", "cuda/cost.cc", "ffi/buffers.cc")),
+    *PLANNER,
+    CC / "ffi/buffers.cc",
     *sorted(CC.glob("ffi/cuda_*.cc")),
     _HERE / "grid.cc",
     _HERE / "library.cc",

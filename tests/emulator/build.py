@@ -10,6 +10,7 @@ import tempfile
 
 ROOT = pathlib.Path(__file__).parents[2]
 CC = ROOT / "cc"
+PLANNER = tuple(CC / "cuda" / name for name in ("plan.cc", "cost.cc", "choice.cc"))
 _COMPILER = os.environ.get("CXX", "c++")
 _FLAGS = ("-std=c++17", "-O1", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing")
 

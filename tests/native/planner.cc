@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/plan.h"
+#include "cuda/choice.h"
 
 namespace {
 
