@@ -14,7 +14,8 @@ enum class Activation { kNone, kRelu, kRelu6, kSilu };
 enum class Phases { kBoth, kReduce, kApply };
 
 // Activations are row-major [groups, outer, channels, inner], per-channel values are float32
-// [groups, channels], and a mask is one byte per [groups, outer, inner]. No size is zero.
+// [groups, channels], and a mask is the low bit of one byte per [groups, outer, inner]. No size is
+// zero.
 struct Shape {
   int64_t groups;
   int64_t outer;

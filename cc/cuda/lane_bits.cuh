@@ -70,8 +70,8 @@ BN_DEVICE uint32_t CountedLanes(const uint8_t* mask, const Tiling& tiling, const
                           : GatherBits(bytes) | GatherBits(bytes >> 32) << 4;
   } else {
     Unrolled<V::kMovesPerPacket>([&](int lane) {
-      counted |=
-          HasLane(place.FilledLanes(), lane) && mask[place.mask_element(lane)] ? 1u << lane : 0;
+      if (HasLane(place.FilledLanes(), lane))
+        counted |= (mask[place.mask_element(lane)] & 1u) << lane;
     });
   }
   return counted & place.FilledLanes();
