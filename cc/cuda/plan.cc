@@ -129,9 +129,9 @@ std::optional<Staging> MakeStaging(const Work& work, const Geometry& geometry, c
 
   Staging staging{};
   staging.slots = std::min(steps, fused ? room : ring_slots);
-  // The steps in flight while half of the stash is filled need slots beside that half.
+  // No step may be fetched into a slot before that slot has been stashed.
   const int stash = resources.stash_steps;
-  const bool stash_fits = stash > 0 && staging.slots >= std::max(stash, stash / 2 + ring_slots);
+  const bool stash_fits = stash > 0 && staging.slots >= std::max(stash, 2 * ring_slots);
   staging.stashes = fused && steps > staging.slots && stash_fits;
   const int kept_steps = staging.slots + (staging.stashes ? stash : 0);
   staging.pinned_steps = !fused ? 0 : steps <= kept_steps ? steps : kept_steps - ring_slots;
