@@ -43,7 +43,6 @@ ABSORBED = {
     "spelt-out silu": (spelt_out_silu, ["silu"]),
     "add alone": (lambda x, r: norm(x) + r, ["add"]),
     "own input": (lambda x, r: relu(norm(x) + x), ["add + relu"]),
-    "inference": (lambda x, r: relu(frozen(x) + r), ["add + relu"]),
     "mask": (lambda x, r: relu(norm(x, mask=R[..., :1] > 0) + r), ["add + relu"]),
     "late residual": (late_residual, ["add + relu"]),
     "projection": (lambda x, r: relu(norm(x) + norm(r)), ["", "add + relu"]),
@@ -121,6 +120,7 @@ LEFT = {
     "added to itself": (lambda x, r: (lambda y: y + y)(norm(x)), "used 2 times"),
     "shared sigmoid": (shared_sigmoid, "used 2 times"),
     "returned": (lambda x, r: norm(x), "leaves the function"),
+    "inference": (lambda x, r: relu(frozen(x) + r), "it is inference"),
     "tanh": (lambda x, r: jnp.tanh(norm(x)), "tanh follows"),
     "maximum": (lambda x, r: jnp.maximum(norm(x), 0), "gradient at zero"),
     "broadcast": (lambda x, r: relu(norm(x) + r[:1]), "broadcasts"),
@@ -137,6 +137,10 @@ def test_leaves(function, reason):
     check(function, [""])
     (call,) = bn.fuse(function).report(X, R).left
     assert reason in call.reason
+
+
+def test_inference_on_a_named_kernel_absorbs_its_tail(kernels):
+    check(lambda x, r: relu(frozen(x) + r), ["add + relu"])
 
 
 def test_a_call_keeps_its_own_residual_and_activation():

@@ -19,6 +19,15 @@ def is_training(eqn: JaxprEqn) -> bool:
     return eqn.primitive is _primitives.training
 
 
+def is_plain_inference(call: JaxprEqn) -> bool:
+    """Whether the statistics are frozen, and no setting could send the call to a kernel."""
+    settings = options(call).settings
+    by_rule = (
+        settings.implementation == "auto" and settings.mode == "auto" and not settings.autotune
+    )
+    return not options(call).training and (by_rule or settings.implementation == "xla")
+
+
 def is_differentiated(jaxpr: Any) -> bool:
     """Whether a jaxpr has batch norms, and `jax.grad` has already split them all into passes."""
     return not has_call_inside(jaxpr) and _has_backward_pass(jaxpr)

@@ -48,7 +48,9 @@ def _fuse_call(graph: Graph, call: JaxprEqn) -> FusedCall:
     absorbed: list[str] = []
     reason = None
     options = calls.options(call)
-    if options.activation is None and options.fanout > 1:
+    if calls.is_plain_inference(call):
+        reason = "it is inference, which XLA fuses by itself"
+    elif options.activation is None and options.fanout > 1:
         reason = "the value has several uses"
     elif options.activation is None:
         may_add = options.residual_dtype is None
