@@ -164,6 +164,17 @@ def test_an_outlier_anywhere(split_backend, axis):
 
 
 @each_layout
+def test_short_channels_with_a_large_mean_an_outlier_and_a_nan(split_backend, axis):
+    x = normal((4, 100), mean=1e4)
+    x[[1, 2, 3], [0, 99, 50]] = 1e9, -1e7, np.nan
+    x = np.moveaxis(x.reshape(4, 20, 5), 0, axis)
+    y, batch = run_on(split_backend, functools.partial(bn.batch_norm_training, axis=axis), x)
+    expected = oracle.batch_norm({"x": x}, axes=(axis,))[0]
+    np.testing.assert_allclose(y, expected["y"], rtol=0, atol=5e-4, equal_nan=True)
+    np.testing.assert_allclose(batch.var, expected["var"], 1e-4, equal_nan=True)
+
+
+@each_layout
 @pytest.mark.parametrize("rows", [7, 700])
 def test_a_constant_channel(split_backend, axis, rows):
     values = np.float32([3, 1000.1, -1e10 / 3, 1e30, -3e38, 1e-30])

@@ -16,6 +16,7 @@ from tests import emulator
 # (groups, outer, channels, inner)
 SHAPES = {
     "channels last": (1, 700, 40, 1),
+    "rows that leave threads idle": (1, 200, 144, 1),
     "many rounds": (3, 150, 200, 1),
     "long walk": (1, 9000, 8, 1),
     "rows folded into packets": (2, 1000, 3, 1),
@@ -181,6 +182,18 @@ def test_each_way_of_keeping_data_between_phases(shape, dtype, masked, shared_ki
     assert mechanisms <= forward & backward
 
 
+@pytest.mark.parametrize("activation", [None, "relu", "relu6", "silu"])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((2, 128, 7, 1), "float32"), ((1, 16, 5, 16), "bfloat16"), ((3, 5, 3, 7), "float16")],
+)
+def test_tiny_problems_get_a_warp_for_each_channel(shape, dtype, activation):
+    check(shape, dtype, activation, False, False, 1)
+    with emulator.device() as launches:
+        check(shape, dtype, activation, False, False, 1)
+        assert launches()[:2] == [{"tiny"}, {"tiny"}]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_tensor_larger_than_the_chip(dtype):
@@ -188,7 +201,7 @@ def test_a_tensor_larger_than_the_chip(dtype):
 
 
 X = np.ones((1, 4, 8, 1), np.float32)
-PER_CHANNEL = np.ones((1, 8), np.float32)
+PER_CHANNEL = np.ones(8, np.float32)
 NORMALISE = {
     "operands": (X, *[PER_CHANNEL] * 4),
     "results": (X,),
@@ -207,7 +220,7 @@ def normalise(operands, results, **attributes):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"operands": (X, PER_CHANNEL[:, :1], *[PER_CHANNEL] * 3)}, "scale"),
+        ({"operands": (X, PER_CHANNEL[:1], *[PER_CHANNEL] * 3)}, "scale"),
         ({"operands": (X, *[PER_CHANNEL] * 3)}, "operand var is missing"),
         ({"operands": (X, *[PER_CHANNEL] * 5)}, "expected 5 operands"),
         ({"operands": (X[0], *[PER_CHANNEL] * 4)}, "x must"),

@@ -120,6 +120,12 @@ class Instance {
                 : Enqueue(case_.problem, backward_, workspace_, plan, stream);
   }
 
+  // As a custom call runs it.
+  void Run() const {
+    IsForward() ? Forward(case_.problem, forward_, workspace_, nullptr)
+                : Backward(case_.problem, backward_, workspace_, nullptr);
+  }
+
   void PoisonResult() const {
     Check(cudaMemset(Result(), -1, ResultElements() * BytesOf(ResultType())), "poison");
   }

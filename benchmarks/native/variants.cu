@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <map>
 
+#include "cuda/tiny.h"
 #include "harness.cuh"
 
 using namespace bn::harness;
@@ -13,6 +14,7 @@ constexpr Shape kShapes[] = {{2, 301, 16, 1}, {1, 800, 3, 1},  {1, 101, 35, 1},
                              {1, 6, 16, 49},  {1, 3, 2, 1304}, {1, 4, 2, 701}};
 // Enough for one block to fill its shared memory and its registers, and still spill.
 constexpr Shape kStashedShape = {1, 26000, 8, 1};
+constexpr Shape kTinyShape = {2, 11, 5, 7};
 
 struct Tally {
   std::map<Access, int> launches;
@@ -60,6 +62,15 @@ void RunSmallCases(DataType type, const Shape& shape, bool masked, Tally& tally)
   }
 }
 
+void RunTinyCase(const Case& c, Tally& tally) {
+  const Instance reference(c);
+  const Instance instance(c);
+  reference.Run(ChoosePlan(reference.work(), CurrentDevice()), nullptr);
+  instance.PoisonResult();
+  instance.Run();
+  tally.mismatches += !IsTiny(instance.work(), CurrentDevice()) || !instance.Matches(reference);
+}
+
 }  // namespace
 
 int main() {
@@ -72,6 +83,8 @@ int main() {
       const Problem problem{kStashedShape, type, Phases::kBoth, Activation::kRelu, 1e-5f};
       RunCase({problem, direction, 1, false}, ResourcesOf(Access::kRows, direction).max_threads,
               CurrentDevice().shared_bytes, 1, tally);
+      const Problem tiny{kTinyShape, type, Phases::kBoth, Activation::kSilu, 1e-5f};
+      RunTinyCase({tiny, direction, 0, false}, tally);
     }
     std::printf("type %d, launches by access:", static_cast<int>(type));
     for (const Access access : kAccesses) {

@@ -15,12 +15,6 @@ using BackwardParameters = Parameters<BackwardBuffers>;
 constexpr int kX = 0;
 constexpr int kCotangent = 1;
 
-// What dx loses by way of the statistics: constant + slope * (x - mean).
-struct alignas(8) Correction {
-  float constant;
-  float slope;
-};
-
 template <typename Type>
 BN_DEVICE Lanes<Type> Normalised(const Lanes<Type, Affine>& affine, const Lanes<Type>& x) {
   Lanes<Type> z;
@@ -107,10 +101,8 @@ BN_DEVICE void WriteInputGradient(const BackwardParameters& p, const Share& shar
     if (activation != Activation::kNone) PullBack(activation, Normalised(affine, x), dz);
     Lanes<Type> dx;
     ForEachLane<Type>([&](int lane) {
-      const Correction& c = correction[lane];
-      // Rounded like the constant, so that the two cancel exactly in a channel of one element.
-      dz[lane] = RoundedProduct(affine[lane].gain, dz[lane]);
-      dx[lane] = fmaf(-c.slope, x[lane] - affine[lane].mean, dz[lane] - c.constant);
+      dz[lane] = affine[lane].PullBack(dz[lane]);
+      dx[lane] = correction[lane](dz[lane], x[lane] - affine[lane].mean);
     });
     if (masked) {
       ForEachLane<Type>([&](int lane) {
@@ -184,8 +176,8 @@ void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
       Lanes<Type, Correction> correction;
       const auto prepare = [&] {
         if (!reduces) share_affine();
-        const float weight = (reduces ? scale : 1) * inverse_deviation / fmaxf(count, 1);
-        const Correction own{weight * dbias, weight * dscale * inverse_deviation};
+        const auto own =
+            Correction::Of(reduces ? scale : 1, inverse_deviation, count, dscale, dbias);
         correction = Broadcast<V>(p.tiling, p.staging, own);
       };
       // A stored dz has been through the activation already.

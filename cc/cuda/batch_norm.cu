@@ -4,6 +4,7 @@
 #include "cuda/batch_norm.h"
 #include "cuda/choice.h"
 #include "cuda/enqueue.cuh"
+#include "cuda/tiny.h"
 
 namespace bn::cuda {
 namespace {
@@ -11,8 +12,10 @@ namespace {
 template <typename Buffers>
 void PlanAndEnqueue(const Problem& problem, const Buffers& buffers, Workspace workspace,
                     void* stream) {
-  const Plan plan = RememberedPlan(WorkOf(problem, buffers, workspace), CurrentDevice());
-  Enqueue(problem, buffers, workspace, plan, stream);
+  const Work work = WorkOf(problem, buffers, workspace);
+  const DeviceLimits device = CurrentDevice();
+  if (IsTiny(work, device)) return EnqueueTiny(problem, buffers, stream);
+  Enqueue(problem, buffers, workspace, RememberedPlan(work, device), stream);
 }
 
 }  // namespace
@@ -29,6 +32,7 @@ void LoadKernels() {
       LoadKernel(KernelFor<BackwardBuffers>(type, access), device);
     }
   }
+  LoadTinyKernels(device);
   loaded.insert(device.ordinal);
 }
 

@@ -18,6 +18,25 @@ struct alignas(kPacketBytes) Affine {
 
   // Backward repeats this to find the activation's slope, and must get the same bits.
   BN_DEVICE float operator()(float x) const { return fmaf(x - mean, gain, bias); }
+
+  // Rounded like a correction's constant, so that they cancel exactly in a channel of one element.
+  BN_DEVICE float PullBack(float dz) const { return RoundedProduct(gain, dz); }
+};
+
+// What dx loses by way of the statistics.
+struct alignas(8) Correction {
+  float constant;
+  float slope;
+
+  static BN_DEVICE Correction Of(float scale, float inverse_deviation, float count, float dscale,
+                                 float dbias) {
+    const float weight = scale * inverse_deviation / fmaxf(count, 1);
+    return {RoundedProduct(weight, dbias), weight * dscale * inverse_deviation};
+  }
+
+  BN_DEVICE float operator()(float direct_dx, float deviation) const {
+    return fmaf(-slope, deviation, direct_dx - constant);
+  }
 };
 
 // Reads padding that is not finite as zero, and returns the lanes that were.

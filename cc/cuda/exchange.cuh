@@ -14,13 +14,13 @@ inline constexpr int kFanIn = 8;
 // Neighbouring threads' lanes lie 8 entries apart, which would put them all in one bank.
 BN_DEVICE int Swizzled(int index) { return index ^ (index >> 3 & 7); }
 
-// The active threads of a block as [parts, slice channels].
+// A block's first `threads` threads as [parts, slice channels].
 struct Role {
-  explicit BN_DEVICE Role(const Tiling& tiling)
+  BN_DEVICE Role(const Tiling& tiling, int threads)
       : width(tiling.slice_channels.value()),
         channel(tiling.slice_channels.Remainder(ThreadIndex())),
         part(tiling.slice_channels.Quotient(ThreadIndex())),
-        parts(tiling.slice_channels.Quotient(tiling.active_threads)) {}
+        parts(tiling.slice_channels.Quotient(threads)) {}
 
   int width;
   int channel;
@@ -28,12 +28,39 @@ struct Role {
   int parts;
 };
 
+// Merges entries first, first + stride, ... below end into `own`, `kLoads` at a time.
+template <int kLoads, typename Summary, typename Load>
+BN_DEVICE Summary MergeEvery(int first, int stride, int end, Load load, Summary own) {
+#pragma unroll 1
+  for (; first < end; first += kLoads * stride) {
+    Summary batch[kLoads + 1] = {own};
+    Unrolled<kLoads>([&](int i) {
+      if (first + i * stride < end) batch[i + 1] = load(first + i * stride);
+    });
+    own = Summary::Merge(batch);
+  }
+  return own;
+}
+
+// The lanes of a block of rows form [any, slice channels] as they are. Each role merges its part.
+template <typename V, typename Summary>
+BN_DEVICE Summary MergeRows(const Tiling& tiling, const Role& role,
+                            const Lanes<typename V::Type, Summary>& lanes, Summary* scratch) {
+  static_assert(V::kLanes * sizeof(Summary) <= V::kResources.trade_packets * kPacketBytes);
+  SyncBlock();
+  Unrolled<V::kLanes>(
+      [&](int lane) { scratch[Swizzled(ThreadIndex() * V::kLanes + lane)] = lanes[lane]; });
+  SyncBlock();
+  const int end = role.part < role.parts ? tiling.active_threads * V::kLanes : 0;
+  const auto load = [&](int index) { return scratch[Swizzled(index)]; };
+  return MergeEvery<V::kLanes>(ThreadIndex(), role.parts * role.width, end, load, Summary{});
+}
+
 // A lane's index once the block's lanes are sorted into [any, slice channels].
 template <typename V>
 BN_DEVICE int SortedIndex(const Tiling& tiling, int lane) {
-  const int index = ThreadIndex() * V::kLanes + lane;
-  if (V::kRows) return index;
-  const int lane_index = V::kPackets ? index : lane * tiling.active_threads + ThreadIndex();
+  const int lane_index =
+      V::kPackets ? ThreadIndex() * V::kLanes + lane : lane * tiling.active_threads + ThreadIndex();
   const int plane = tiling.repeats.Quotient(lane_index);
   const int row = tiling.slice_channels.Quotient(plane) * tiling.repeats.value() +
                   tiling.repeats.Remainder(lane_index);
@@ -44,7 +71,7 @@ BN_DEVICE int SortedIndex(const Tiling& tiling, int lane) {
 template <typename V, typename Summary>
 BN_DEVICE Summary MergeLanes(const Tiling& tiling, const Lanes<typename V::Type, Summary>& lanes,
                              Summary* scratch) {
-  if (!V::kRows && tiling.slice_channels.value() == 1) return Summary::Merge(lanes.values);
+  if (tiling.slice_channels.value() == 1) return Summary::Merge(lanes.values);
   constexpr int kRoom = V::kResources.trade_packets * kPacketBytes / sizeof(Summary);
   constexpr int kLanesPerTrade = V::kLanes < kRoom ? V::kLanes : kRoom;
   const bool active = ThreadIndex() < tiling.active_threads;
@@ -64,20 +91,6 @@ BN_DEVICE Summary MergeLanes(const Tiling& tiling, const Lanes<typename V::Type,
     });
   });
   return Summary::Merge(sorted);
-}
-
-// Merges entries first, first + stride, ... below end into `own`, `kLoads` at a time.
-template <int kLoads, typename Summary, typename Load>
-BN_DEVICE Summary MergeEvery(int first, int stride, int end, Load load, Summary own) {
-#pragma unroll 1
-  for (; first < end; first += kLoads * stride) {
-    Summary batch[kLoads + 1] = {own};
-    Unrolled<kLoads>([&](int i) {
-      if (first + i * stride < end) batch[i + 1] = load(first + i * stride);
-    });
-    own = Summary::Merge(batch);
-  }
-  return own;
 }
 
 template <typename Summary>
@@ -105,8 +118,14 @@ BN_DEVICE Summary ReduceSlice(const Tiling& tiling, const Staging& staging, int 
   // Each batch of loads costs a trip to L2; nine take a team of 132 in two.
   constexpr int kLoadsFromTeam = 9;
   auto* scratch = reinterpret_cast<Summary*>(SharedMemory() + staging.scratch);
-  const Role role(tiling);
-  Summary total = MergeParts(role, role.parts, MergeLanes<V>(tiling, lanes, scratch), scratch);
+  const Role role(tiling, V::kRows ? BlockThreads() : tiling.active_threads);
+  Summary total;
+  if constexpr (V::kRows) {
+    total = MergeRows<V>(tiling, role, lanes, scratch);
+  } else {
+    total = MergeLanes<V>(tiling, lanes, scratch);
+  }
+  total = MergeParts(role, role.parts, total, scratch);
   if (tiling.team_size > 1) {
     const int team = (round & 1) * tiling.teams.value() + TeamOf(tiling, BlockIndex());
     auto* posted =

@@ -41,8 +41,10 @@ BN_DEVICE void SyncGrid(Meanwhile meanwhile) {
   grid.barrier_wait(std::move(token));
 }
 
-// Swaps values between threads 2n and 2n + 1. The whole warp must call it.
-BN_DEVICE uint32_t SwapWithNeighbour(uint32_t value) { return __shfl_xor_sync(~0u, value, 1); }
+// Swaps values between threads n and n ^ `distance`. The whole warp must call it.
+BN_DEVICE uint32_t SwapInWarp(uint32_t value, int distance) {
+  return __shfl_xor_sync(~0u, value, distance);
+}
 
 // Tells L2 whether data will be read again.
 class CachePolicy {

@@ -27,7 +27,7 @@ BN_DEVICE void StoreGate(uint8_t* gate, const Slots<V>& slots, const Place<V>& p
                          uint32_t open) {
   bool writes = place.inside();
   if constexpr (V::kLanes == 4) {
-    open |= SwapWithNeighbour(open) << 4;
+    open |= SwapInWarp(open, 1) << 4;
     writes = writes && ThreadIndex() % 2 == 0;
   }
   StoreByte(gate + (place.element() >> 3), open, slots.GatePolicy(), writes);

@@ -33,6 +33,18 @@ Offset OffsetOf(const Tiling& tiling, int64_t granules) {
   return {runs * tiling.run_stride + column, runs * tiling.run_mask_stride + column, rest};
 }
 
+// The number of active threads is a multiple of this. A lane keeps its channel only if every move
+// covers whole runs.
+int64_t ThreadPeriod(const Geometry& geometry, int64_t run_granules) {
+  if (geometry.slice_channels == 1) return 1;
+  // The reduction of planes needs equally many threads for each channel.
+  if (geometry.access != Access::kRows)
+    return std::lcm(run_granules, int64_t{geometry.slice_channels});
+  // Where it idles few threads, blocks do not share a 64-byte piece of memory.
+  const int64_t aligned = std::lcm(run_granules, int64_t{4});
+  return geometry.threads % aligned <= geometry.threads / 8 ? aligned : run_granules;
+}
+
 std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
   const Shape& shape = work.shape;
   const int granule = GranuleOf(work, geometry.access);
@@ -41,11 +53,10 @@ std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
   const int64_t run_elements = rows_per_run * width * shape.inner;
   const int64_t overhang = Overhangs(work, geometry.access) ? granule - 1 : 0;
   const int64_t run_granules = CeilDiv(run_elements + overhang, granule);
-  // A lane keeps its channel only if every move covers whole runs, and the block's reduction
-  // needs equally many threads for each channel.
-  const int64_t period = width == 1 ? 1 : std::lcm(run_granules, int64_t{width});
+  const int64_t period = ThreadPeriod(geometry, run_granules);
   const int64_t slices_per_group = CeilDiv(shape.channels, width);
-  if (period > geometry.threads || shape.groups * slices_per_group > kMostCounted) {
+  if (std::max<int64_t>(period, width) > geometry.threads ||
+      shape.groups * slices_per_group > kMostCounted) {
     return std::nullopt;
   }
 

@@ -36,7 +36,7 @@ void* CudaCall::Activations(Side side, std::string_view name) {
 
 float* CudaCall::PerChannel(Side side, std::string_view name) {
   return static_cast<float*>(
-      CheckedData(name, Next(side, name), DataType::F32, {shape_.groups, shape_.channels}));
+      CheckedData(name, Next(side, name), DataType::F32, {shape_.groups * shape_.channels}));
 }
 
 cuda::Workspace CudaCall::Workspace() {

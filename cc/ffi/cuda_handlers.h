@@ -1,7 +1,7 @@
 // The custom calls of the `cuda` backend. Exported programs store them, so this layout is frozen.
 //
 // Activations are (groups, outer, channels, inner), per-channel buffers are float32
-// (groups, channels), `mask` is boolean (groups, outer, inner), and `gate` is a byte per 8
+// (groups * channels), `mask` is boolean (groups, outer, inner), and `gate` is a byte per 8
 // elements.
 //
 //   forward         x, [mask], scale, bias, [residual] -> y, [gate], mean, var, count, workspace

@@ -182,7 +182,8 @@ class _Buffer:
 def _buffer(problem: Problem, name: str) -> _Buffer:
     dims = problem.dims
     if name in ("scale", "bias", *_STATS, *_SUMS):
-        return _Buffer(problem.stats_shape, (dims.groups, dims.channels), np.float32)
+        # Flat, because a reshape between two casts of a parameter keeps XLA from cancelling them.
+        return _Buffer(problem.stats_shape, (dims.groups * dims.channels,), np.float32)
     if name == "mask":
         shape = tuple(1 if a in problem.channel_axes else n for a, n in enumerate(problem.shape))
         return _Buffer(shape, (dims.groups, dims.outer, dims.inner), np.bool_)

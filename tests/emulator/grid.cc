@@ -41,7 +41,7 @@ struct Grid {
   int first_block;
   std::vector<Thread> threads;
   std::vector<std::vector<char>> shared;
-  std::vector<int> at_pair;
+  std::vector<int> at_warp;
   std::vector<int> at_block;
   int at_grid = 0;
   int running = 0;
@@ -87,7 +87,7 @@ void RunTogether(const cuda::Plan& plan, const std::function<void()>& kernel, in
              first_block,
              std::vector<Thread>(count),
              {static_cast<size_t>(blocks), std::vector<char>(plan.staging.bytes, kPoison)},
-             std::vector<int>(count / 2),
+             std::vector<int>(count / cuda::kWarpThreads),
              std::vector<int>(blocks)};
   grid = &state;
   for (Thread& thread : state.threads) {
@@ -141,11 +141,12 @@ void SyncGrid() {
   Barrier(grid->at_grid, GridBlocks() * BlockThreads());
 }
 
-unsigned SwapWithNeighbour(unsigned value) {
+unsigned SwapInWarp(unsigned value, int distance) {
+  int& at_warp = grid->at_warp[grid->running / cuda::kWarpThreads];
   Running().swapped = value;
-  Barrier(grid->at_pair[grid->running / 2], 2);
-  value = grid->threads[grid->running ^ 1].swapped;
-  Barrier(grid->at_pair[grid->running / 2], 2);
+  Barrier(at_warp, cuda::kWarpThreads);
+  value = grid->threads[grid->running ^ distance].swapped;
+  Barrier(at_warp, cuda::kWarpThreads);
   return value;
 }
 

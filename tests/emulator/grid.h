@@ -21,7 +21,7 @@ int GridBlocks();
 char* SharedMemory();
 void SyncBlock();
 void SyncGrid();
-unsigned SwapWithNeighbour(unsigned value);
+unsigned SwapInWarp(unsigned value, int distance);
 
 // A copy lands only when it is awaited, so that a kernel that reads too early gets wrong data.
 void StartCopy(void* shared, const void* global, int bytes);

@@ -30,7 +30,7 @@ extern "C" const char* TakeLaunches() {
   static std::string lines;
   lines.clear();
   for (const bn::cuda::Plan& plan : bn::emulator::TakePlans()) {
-    lines += kAccessNames[static_cast<int>(plan.tiling.access)];
+    lines += plan.tiling.steps ? kAccessNames[static_cast<int>(plan.tiling.access)] : "tiny";
     if (plan.cooperative) lines += " team";
     if (plan.tiling.rounds > 1) lines += " rounds";
     if (plan.staging.stashes) lines += " stash";

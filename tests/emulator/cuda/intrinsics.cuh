@@ -20,7 +20,7 @@ using emulator::BlockThreads;
 using emulator::CloseCopyBatch;
 using emulator::GridBlocks;
 using emulator::SharedMemory;
-using emulator::SwapWithNeighbour;
+using emulator::SwapInWarp;
 using emulator::SyncBlock;
 using emulator::ThreadIndex;
 
