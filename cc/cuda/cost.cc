@@ -8,31 +8,57 @@
 namespace bn::cuda {
 namespace {
 
-constexpr double kBusEfficiency = 0.94;
+constexpr double kBusEfficiency = 0.98;
 // A second read costs this share of the first while it hits the part of L2 that survives a phase.
-constexpr double kL2ReadCost = 0.4;
-constexpr double kSurvivingL2 = 0.24;
+constexpr double kL2ReadCost = 0.36;
+constexpr double kSurvivingL2 = 0.14;
 // Runs of these many bytes take twice the time: in themselves, where the teams of one round leave
-// the rest of the row untouched, and with a gate.
-constexpr double kNarrowRunBytes = 20;
-constexpr double kLonelyRunBytes = 12;
-constexpr double kGatedRunBytes = 14;
+// the rest of the row untouched, with a gate, and where they start within a memory burst.
+constexpr double kNarrowRunBytes = 21;
+constexpr double kLonelyRunBytes = 29;
+constexpr double kGatedRunBytes = 3.1;
+constexpr double kStraddlingRunBytes = 12;
+constexpr int64_t kBurstBytes = 64;
+// After this many times the size of L2, teams have drifted too far apart to share a burst.
+constexpr double kDriftInL2Sizes = 4;
 
 // One packet of one tensor takes a thread this long, plus some for each warp it competes with.
-constexpr double kPacketLatency = 0.05;
-constexpr double kPacketIssue = 0.0057;
-constexpr double kAccessFactor[] = {1, 1.2, 2.4, 5};
-constexpr double kFloat32Factor = 0.85;
-constexpr double kSiluFactor = 1.6;
+constexpr double kPacketLatency = 0.069;
+constexpr double kPacketIssue = 0.0063;
+constexpr double kAccessFactor[] = {1, 1.1, 1.9, 5.4};
+constexpr double kFloat32Factor = 0.69;
+constexpr double kSiluFactor = 1.2;
+// What the two overhanging packets of a plane cost, as a length.
+constexpr double kOverhangBytes = 47;
 
-constexpr double kRound = 1.7;
-constexpr double kRoundPerWarp[] = {0.02, 0.06, 0.06, 0.06};
-constexpr double kRoundWithoutReductionFactor = 0.4;
-constexpr double kBarrier = 1.7;
-constexpr double kPostedFloatPair = 1e-4;
+constexpr double kRound = 0.58;
+constexpr double kRoundPerWarp = 0.12;
+constexpr double kRoundWithoutReductionFactor = 0.19;
+constexpr double kBarrier = 1.6;
+// Times the square root of the number of summaries that a team posts, forward and backward.
+constexpr double kTeamMerge[] = {0.043, 0.027};
 
+double Square(double value) { return value * value; }
 bool IsForward(const Work& work) { return work.direction == Direction::kForward; }
 int StagedTensors(const Work& work) { return IsForward(work) ? 1 : 2; }
+
+// How much longer the bus takes over slices than over whole rows.
+double SliceSlowdown(const Work& work, const DeviceLimits& device, const Plan& plan, double bytes) {
+  const Tiling& tiling = plan.tiling;
+  if (tiling.slices_per_group.value() == 1) return 1;
+  const int64_t run_bytes = tiling.slice_width * work.element_bytes;
+  const int together =
+      std::min(tiling.teams.value(), device.multiprocessors * plan.blocks_per_multiprocessor);
+  double slowdown = 1 + Square(kNarrowRunBytes / run_bytes);
+  if (together < tiling.slices_per_group.value())
+    slowdown += Square(kLonelyRunBytes / run_bytes / together);
+  if (work.gated) slowdown += kGatedRunBytes / run_bytes;
+  if (run_bytes % kBurstBytes != 0 || tiling.run_stride * work.element_bytes % kBurstBytes != 0) {
+    const double drift = std::min(1.0, bytes / (kDriftInL2Sizes * device.l2_bytes));
+    slowdown += drift * kStraddlingRunBytes / run_bytes;
+  }
+  return slowdown;
+}
 
 double BusTime(const Work& work, const DeviceLimits& device, const Plan& plan, double waves) {
   const Tiling& tiling = plan.tiling;
@@ -44,17 +70,8 @@ double BusTime(const Work& work, const DeviceLimits& device, const Plan& plan, d
     const double spilled = StagedTensors(work) * tensor_bytes * steps / tiling.steps;
     bytes += std::max(kL2ReadCost * spilled, spilled - kSurvivingL2 * device.l2_bytes * waves);
   }
-  double slowdown = 1;
-  if (tiling.slices_per_group.value() > 1) {
-    const double run_bytes = 1.0 * tiling.slice_width * work.element_bytes;
-    const int together =
-        std::min(tiling.teams.value(), device.multiprocessors * plan.blocks_per_multiprocessor);
-    slowdown += kNarrowRunBytes * kNarrowRunBytes / (run_bytes * run_bytes);
-    if (together < tiling.slices_per_group.value())
-      slowdown += kLonelyRunBytes / (run_bytes * together);
-    if (work.gated) slowdown += kGatedRunBytes / run_bytes;
-  }
-  return bytes * slowdown / (kBusEfficiency * device.bytes_per_microsecond);
+  return bytes * SliceSlowdown(work, device, plan, bytes) /
+         (kBusEfficiency * device.bytes_per_microsecond);
 }
 
 // One round's walks, if memory always answered at once.
@@ -67,6 +84,8 @@ double WalkTime(const Work& work, const Tiling& tiling, double warps) {
   double factor = kAccessFactor[static_cast<int>(tiling.access)];
   if (work.element_bytes == 4) factor *= kFloat32Factor;
   if (work.activation == Activation::kSilu && (applies || !IsForward(work))) factor *= kSiluFactor;
+  if (tiling.access == Access::kPartialPackets && tiling.slice_channels.value() == 1)
+    factor *= 1 + kOverhangBytes / (tiling.slice_width * work.element_bytes);
   const double overlap = std::sqrt(ResourcesOf(tiling.access, work.direction).packets_per_step);
   return packets * tensors * factor * (kPacketLatency / overlap + kPacketIssue * warps);
 }
@@ -74,11 +93,11 @@ double WalkTime(const Work& work, const Tiling& tiling, double warps) {
 // What a round costs however little it moves.
 double RoundTime(const Work& work, const Plan& plan, double warps) {
   const Tiling& tiling = plan.tiling;
-  const double in_block = kRound + kRoundPerWarp[static_cast<int>(tiling.access)] * warps;
+  const double in_block = kRound + kRoundPerWarp * warps;
   if (work.phases == Phases::kApply) return kRoundWithoutReductionFactor * in_block;
   if (!plan.cooperative) return in_block;
-  const int posted = tiling.team_size * tiling.slice_channels.value() * (IsForward(work) ? 2 : 1);
-  return in_block + kBarrier + kPostedFloatPair * posted;
+  const int posted = tiling.team_size * tiling.slice_channels.value();
+  return in_block + kBarrier + kTeamMerge[static_cast<int>(work.direction)] * std::sqrt(posted);
 }
 
 }  // namespace

@@ -40,9 +40,9 @@ int64_t ThreadPeriod(const Geometry& geometry, int64_t run_granules) {
   // The reduction of planes needs equally many threads for each channel.
   if (geometry.access != Access::kRows)
     return std::lcm(run_granules, int64_t{geometry.slice_channels});
-  // Where it idles few threads, blocks do not share a 64-byte piece of memory.
-  const int64_t aligned = std::lcm(run_granules, int64_t{4});
-  return geometry.threads % aligned <= geometry.threads / 8 ? aligned : run_granules;
+  // Blocks stream faster if they share no cache line, which is worth a few idle threads.
+  const int64_t aligned = std::lcm(run_granules, int64_t{kLineBytes / kPacketBytes});
+  return geometry.threads % aligned <= geometry.threads / 6 ? aligned : run_granules;
 }
 
 std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
@@ -109,9 +109,8 @@ std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
 // A slice's part of a row of the gate is less than a cache line. Holding the lines in L2 until the
 // last round saves reading and writing them in every round, provided that it releases them all.
 bool HoldsGate(const Work& work, const Tiling& tiling) {
-  constexpr int kLineBits = 1024;
   return work.gated && tiling.rounds > 1 && work.shape.groups == 1 && work.shape.inner == 1 &&
-         kLineBits % work.shape.channels == 0;
+         8 * kLineBytes % work.shape.channels == 0;
 }
 
 std::optional<Staging> MakeStaging(const Work& work, const Geometry& geometry, const Tiling& tiling,

@@ -18,6 +18,7 @@
 namespace bn::cuda {
 
 inline constexpr int kPacketBytes = 16;
+inline constexpr int kLineBytes = 128;
 inline constexpr int kWarpThreads = 32;
 
 // The aligned pieces in which the gate and the mask are fetched.
