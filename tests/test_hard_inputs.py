@@ -66,7 +66,8 @@ def test_more_elements_than_32_bits_count():
         gaps = [abs(y - spread(expected["y"])).max(), abs(dx - spread(expected["dx"])).max()]
         return gaps, batch.var, dscale
 
-    for name, rows in [("cuda", 70), ("cuda", 140), ("xla", 70), ("xla", 140)]:
+    # Largest first: JAX's allocator keeps its regions, and an 80 GB card has no room for both.
+    for name, rows in [("cuda", 140), ("xla", 140), ("cuda", 70), ("xla", 70)]:
         arrays, cotangents = Case((rows, 32, 2), (1,), "float16", None).draw()
         expected, _ = oracle.batch_norm(arrays, {"y": cotangents["y"]}, axes=(1,))
         rounded = {key: expected[key].astype(np.float16) for key in ("y", "dx")}
