@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
-from jax_cudnn_bn import _primitives
+from jax_cudnn_bn import _primitives, _select
 from jax_cudnn_bn._fuse.graph import type_of
 from jax_cudnn_bn._options import Options
 from jax_cudnn_bn._problem import Activation
@@ -21,11 +21,9 @@ def is_training(eqn: JaxprEqn) -> bool:
 
 def is_plain_inference(call: JaxprEqn) -> bool:
     """Whether the statistics are frozen, and no setting could send the call to a kernel."""
-    settings = options(call).settings
-    by_rule = (
-        settings.implementation == "auto" and settings.mode == "auto" and not settings.autotune
-    )
-    return not options(call).training and (by_rule or settings.implementation == "xla")
+    own = options(call)
+    may_take_a_kernel = own.settings.implementation == "cuda" or _select.cudnn_is_candidate(own)
+    return not own.training and not may_take_a_kernel
 
 
 def is_differentiated(jaxpr: Any) -> bool:

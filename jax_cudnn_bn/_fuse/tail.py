@@ -85,9 +85,8 @@ def _obstacle(
     if not may_add:
         return "a second add follows"
     other = _other_operand(eqn, value)
-    if not isinstance(other, Var) or not type_of(other) == type_of(value) == type_of(
-        eqn.outvars[0]
-    ):
+    same_type = type_of(other) == type_of(value) == type_of(eqn.outvars[0])
+    if not isinstance(other, Var) or not same_type:
         return "the add broadcasts an operand"
     if not graph.can_delay(producer, eqn, other):
         return "the add's other operand depends on this call"

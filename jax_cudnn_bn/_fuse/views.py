@@ -59,10 +59,9 @@ def undo(reshapes: Sequence[JaxprEqn], value: Var) -> list[JaxprEqn]:
             params = {"permutation": tuple(np.argsort(eqn.params["permutation"]).tolist())}
         else:
             primitive = primitives.reshape_p
-            sharding = (
-                type_of(result).sharding if type_of(result).sharding.mesh.explicit_axes else None
-            )
-            params = {"new_sizes": type_of(result).shape, "dimensions": None, "sharding": sharding}
+            target = type_of(result)
+            sharding = target.sharding if target.sharding.mesh.explicit_axes else None
+            params = {"new_sizes": target.shape, "dimensions": None, "sharding": sharding}
         eqns.append(
             eqn.replace(primitive=primitive, invars=[value], outvars=[result], params=params)
         )

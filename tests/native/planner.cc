@@ -63,7 +63,7 @@ template <typename Visit>
 void Replay(const Work& work, const Tiling& tiling, int round, int block, int thread, Visit visit) {
   const Share share = ShareOf(tiling, round, block, thread);
   const int packets = tiling.steps * ResourcesOf(tiling.access, work.direction).packets_per_step;
-  const int moves = packets * (kPacketBytes / work.element_bytes / tiling.granule);
+  const int moves = packets * (work.lanes() / tiling.granule);
   AnyCursor cursor(tiling, share, tiling.first_move);
   for (int move = 0; move < moves; ++move, cursor.ToNextMove(tiling)) {
     if (move < share.moves) VisitLanes(work, tiling, share, thread, cursor, visit);
