@@ -182,6 +182,17 @@ def test_each_way_of_keeping_data_between_phases(shape, dtype, masked, shared_ki
     assert mechanisms <= forward & backward
 
 
+@pytest.mark.parametrize(
+    ("shape", "blocks", "relays"), [((5, 9000, 8, 1), 3, False), ((5, 2400, 35, 1), 24, True)]
+)
+def test_teams_reuse_their_mail_round_after_round(shape, blocks, relays):
+    with emulator.device(multiprocessors=blocks) as launches:
+        check(shape, "bfloat16", "relu", False, False, 1)
+        for launch in launches()[:2]:
+            assert {"team", "many_rounds"} <= launch
+            assert ("relay" in launch) == relays
+
+
 @pytest.mark.parametrize("activation", [None, "relu", "relu6", "silu"])
 @pytest.mark.parametrize(
     ("shape", "dtype"),

@@ -126,7 +126,9 @@ class Instance {
                 : Backward(case_.problem, backward_, workspace_, nullptr);
   }
 
+  // The workspace too, where the last run's messages would pass for this one's.
   void PoisonResult() const {
+    Check(cudaMemset(workspace_.data, -1, workspace_.bytes), "poison");
     Check(cudaMemset(Result(), -1, ResultElements() * BytesOf(ResultType())), "poison");
   }
 

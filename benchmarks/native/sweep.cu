@@ -62,6 +62,9 @@ bool Sweep(const std::string& label, const Case& c, cudaStream_t stream) {
   const int64_t copies = std::min<int64_t>(4 * device.l2_bytes / reference.bytes() + 1, 24);
   for (int copy = 0; copy < copies; ++copy) instances.emplace_back(c);
 
+  // The first timing after so many allocations comes out slow.
+  Microseconds(instances, ChoosePlan(work, device), stream);
+
   bool all_right = true;
   for (const Plan& plan : LikeliestPlans(work, device)) {
     const bool right = instances[0].Reproduces(reference, plan);

@@ -14,10 +14,15 @@ constexpr Shape kShapes[] = {{2, 301, 16, 1}, {1, 800, 3, 1},  {1, 101, 35, 1},
                              {1, 6, 16, 49},  {1, 3, 2, 1304}, {1, 4, 2, 701}};
 // Enough for one block to fill its shared memory and its registers, and still spill.
 constexpr Shape kStashedShape = {1, 26000, 8, 1};
+// With this many blocks of 64 threads, totals are relayed, in four rounds.
+constexpr Shape kRelayedShape = {2, 301, 64, 1};
+constexpr int kRelayingTeam = 12;
+constexpr int kLittleSharedMemory = 20 << 10;
 constexpr Shape kTinyShape = {2, 11, 5, 7};
 
 struct Tally {
   std::map<Access, int> launches;
+  int relays = 0;
   int mismatches = 0;
 };
 
@@ -41,17 +46,18 @@ void RunCase(const Case& c, int threads, int shared_bytes, int team_size, Tally&
   DeviceLimits device = CurrentDevice();
   device.multiprocessors = 4;
   reference.Run(ChoosePlan(reference.work(), device), nullptr);
+  device = CurrentDevice();
   device.shared_bytes = shared_bytes;
   for (const Plan& plan : PlansFor(reference.work(), device, threads, team_size)) {
     if (shared_bytes == CurrentDevice().shared_bytes && !plan.staging.stashes) continue;
     tally.mismatches += !instance.Reproduces(reference, plan);
     ++tally.launches[plan.tiling.access];
+    tally.relays += plan.tiling.relays();
   }
 }
 
 // Successive calls take the activations, residuals, phases and team sizes in turn.
 void RunSmallCases(DataType type, const Shape& shape, bool masked, Tally& tally) {
-  constexpr int kLittleSharedMemory = 20 << 10;
   static int turn = 0;
   for (const Phases phases : {Phases::kBoth, ++turn % 2 ? Phases::kReduce : Phases::kApply}) {
     const Problem problem{shape, type, phases, Activation((turn + turn / 4) % 4), 1e-5f};
@@ -83,6 +89,8 @@ int main() {
       const Problem problem{kStashedShape, type, Phases::kBoth, Activation::kRelu, 1e-5f};
       RunCase({problem, direction, 1, false}, ResourcesOf(Access::kRows, direction).max_threads,
               CurrentDevice().shared_bytes, 1, tally);
+      const Problem relayed{kRelayedShape, type, Phases::kBoth, Activation::kRelu6, 1e-5f};
+      RunCase({relayed, direction, 0, false}, 64, kLittleSharedMemory, kRelayingTeam, tally);
       const Problem tiny{kTinyShape, type, Phases::kBoth, Activation::kSilu, 1e-5f};
       RunTinyCase({tiny, direction, 0, false}, tally);
     }
@@ -91,9 +99,11 @@ int main() {
       std::printf(" %d", tally.launches[access]);
       tally.mismatches += tally.launches[access] == 0;
     }
-    std::printf("; %d faults so far\n", tally.mismatches);
+    tally.mismatches += tally.relays == 0;
+    std::printf("; %d relayed; %d faults so far\n", tally.relays, tally.mismatches);
     std::fflush(stdout);
     tally.launches.clear();
+    tally.relays = 0;
   }
   return tally.mismatches != 0;
 }

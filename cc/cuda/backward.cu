@@ -15,6 +15,12 @@ using BackwardParameters = Parameters<BackwardBuffers>;
 constexpr int kX = 0;
 constexpr int kCotangent = 1;
 
+// Then dz fits dy's type exactly, and takes its place on the chip, which spares the second phase
+// a quarter of its arithmetic.
+BN_DEVICE bool OnlyZeroes(Activation activation) {
+  return activation == Activation::kRelu || activation == Activation::kRelu6;
+}
+
 template <typename Type>
 BN_DEVICE Lanes<Type> Normalised(const Lanes<Type, Affine>& affine, const Lanes<Type>& x) {
   Lanes<Type> z;
@@ -63,6 +69,8 @@ BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const 
       if (epilogue.second_dy || !epilogue.gate) dz = Widen<Type>(packet);
       *slots.Of(place, kCotangent) = packet;
       place.Store(buffers.dz, packet, slots.FirstPhasePolicy(place));
+    } else if (OnlyZeroes(epilogue.activation)) {
+      *slots.Of(place, kCotangent) = Narrow(dz);
     }
     ForEachLane<Type>([&](int lane) {
       if (!HasLane(place.FilledLanes(), lane)) return;
@@ -98,7 +106,9 @@ BN_DEVICE void WriteInputGradient(const BackwardParameters& p, const Share& shar
     Lanes<Type> dz = Widen<Type>(*slots.Of(place, kCotangent));
     const uint32_t counted = masked ? CountedLanes(buffers.mask, p.tiling, slots, place) : ~0u;
     const uint32_t cleared = masked ? ClearBadPadding(x, counted) : 0;
-    if (activation != Activation::kNone) PullBack(activation, Normalised(affine, x), dz);
+    const bool pulled_back =
+        activation == Activation::kNone || (OnlyZeroes(activation) && !slots.IsSpilled(place));
+    if (!pulled_back) PullBack(activation, Normalised(affine, x), dz);
     Lanes<Type> dx;
     ForEachLane<Type>([&](int lane) {
       dz[lane] = affine[lane].PullBack(dz[lane]);
@@ -133,6 +143,8 @@ void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
   const bool reduces = p.problem.phases != Phases::kApply;
   const bool applies = p.problem.phases != Phases::kReduce;
   const bool reports = RankInTeam(p.tiling, BlockIndex()) == 0;
+  Mail mail(p.tiling, p.workspace);
+  if (reduces && p.tiling.team_size > 1) mail.Empty();
   for (int round = 0; round < p.tiling.rounds; ++round) {
     const Share share = ShareOf(p.tiling, round, BlockIndex(), ThreadIndex());
     Slots<V> slots(p.staging, round + 1 == p.tiling.rounds);
@@ -162,9 +174,8 @@ void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
           Epilogue{Activation::kRelu}, Epilogue{Activation::kNone}, Epilogue{Activation::kRelu6},
           Epilogue{Activation::kSilu}, Epilogue{Activation::kRelu, false, true, false, true},
           Epilogue{Activation::kRelu, false, true, true, true});
-      const GradientSums total =
-          ReduceSlice<V>(p.tiling, p.staging, round, lanes, applies || reports, p.workspace,
-                         [&] { PrefetchNextSlice<V>(p, round); });
+      const GradientSums total = ReduceSlice<V>(p.tiling, p.staging, mail, round, lanes,
+                                                [&] { PrefetchNextSlice<V>(p, round); });
       dscale = total.dz_times_deviation * inverse_deviation;
       dbias = total.dz;
       if (leads && reports) {

@@ -1,5 +1,5 @@
 // The constants are fitted to the output of benchmarks/native/sweep.cu on Hopper. Times are in
-// microseconds.
+// microseconds, and pairs are for forward and backward.
 #include "cuda/cost.h"
 
 #include <algorithm>
@@ -8,35 +8,40 @@
 namespace bn::cuda {
 namespace {
 
-constexpr double kBusEfficiency = 0.98;
+constexpr double kBusEfficiency = 0.89;
 // A second read costs this share of the first while it hits the part of L2 that survives a phase.
-constexpr double kL2ReadCost = 0.36;
-constexpr double kSurvivingL2 = 0.14;
-// Runs of these many bytes take twice the time: in themselves, where the teams of one round leave
-// the rest of the row untouched, with a gate, and where they start within a memory burst.
-constexpr double kNarrowRunBytes = 21;
-constexpr double kLonelyRunBytes = 29;
-constexpr double kGatedRunBytes = 3.1;
-constexpr double kStraddlingRunBytes = 12;
+constexpr double kL2ReadCost = 0.63;
+constexpr double kSurvivingL2 = 0.23;
+// Runs of these many bytes take twice the time: in themselves, once teams have drifted apart, where
+// the teams of one round leave the rest of the row untouched, with a gate, and where they start
+// within a burst of memory or a sector of L2.
+constexpr double kNarrowRunBytes = 12;
+constexpr double kDriftingRunBytes = 4.8;
+constexpr double kLonelyRunBytes = 27;
+constexpr double kGatedRunBytes[] = {5.6, 1.6};
+constexpr double kStraddlingRunBytes = 7.8;
+constexpr double kSplitSectorRunBytes = 19;
 constexpr int64_t kBurstBytes = 64;
+constexpr int64_t kSectorBytes = 32;
 // After this many times the size of L2, teams have drifted too far apart to share a burst.
-constexpr double kDriftInL2Sizes = 4;
+constexpr double kDriftInL2Sizes = 5.8;
 
 // One packet of one tensor takes a thread this long, plus some for each warp it competes with.
-constexpr double kPacketLatency = 0.069;
-constexpr double kPacketIssue = 0.0063;
-constexpr double kAccessFactor[] = {1, 1.1, 1.9, 5.4};
-constexpr double kFloat32Factor = 0.69;
-constexpr double kSiluFactor = 1.2;
+constexpr double kPacketLatency = 0.053;
+constexpr double kPacketIssue = 0.0049;
+constexpr double kAccessFactor[] = {1, 1.2, 1.9, 5.8};
+constexpr double kFloat32Factor = 0.71;
+constexpr double kSiluFactor = 1.5;
 // What the two overhanging packets of a plane cost, as a length.
-constexpr double kOverhangBytes = 47;
+constexpr double kOverhangBytes = 56;
 
-constexpr double kRound = 0.58;
-constexpr double kRoundPerWarp = 0.12;
-constexpr double kRoundWithoutReductionFactor = 0.19;
-constexpr double kBarrier = 1.6;
-// Times the square root of the number of summaries that a team posts, forward and backward.
-constexpr double kTeamMerge[] = {0.043, 0.027};
+constexpr double kRound = 1.5;
+constexpr double kRoundPerWarp[] = {0.087, 0.061};
+constexpr double kRoundWithoutReductionFactor = 0.16;
+constexpr double kTeamMerge = 1.3;
+constexpr double kRelay = 1.3;
+// Times the square root of the number of messages that a block receives.
+constexpr double kMessages = 0.011;
 
 double Square(double value) { return value * value; }
 bool IsForward(const Work& work) { return work.direction == Direction::kForward; }
@@ -49,14 +54,14 @@ double SliceSlowdown(const Work& work, const DeviceLimits& device, const Plan& p
   const int64_t run_bytes = tiling.slice_width * work.element_bytes;
   const int together =
       std::min(tiling.teams.value(), device.multiprocessors * plan.blocks_per_multiprocessor);
-  double slowdown = 1 + Square(kNarrowRunBytes / run_bytes);
+  const double drift = std::min(1.0, bytes / (kDriftInL2Sizes * device.l2_bytes));
+  double slowdown = 1 + Square(kNarrowRunBytes / run_bytes) + drift * kDriftingRunBytes / run_bytes;
   if (together < tiling.slices_per_group.value())
     slowdown += Square(kLonelyRunBytes / run_bytes / together);
-  if (work.gated) slowdown += kGatedRunBytes / run_bytes;
-  if (run_bytes % kBurstBytes != 0 || tiling.run_stride * work.element_bytes % kBurstBytes != 0) {
-    const double drift = std::min(1.0, bytes / (kDriftInL2Sizes * device.l2_bytes));
-    slowdown += drift * kStraddlingRunBytes / run_bytes;
-  }
+  if (work.gated) slowdown += kGatedRunBytes[static_cast<int>(work.direction)] / run_bytes;
+  const int64_t boundaries = run_bytes | tiling.run_stride * work.element_bytes;
+  if (boundaries % kBurstBytes != 0) slowdown += drift * kStraddlingRunBytes / run_bytes;
+  if (boundaries % kSectorBytes != 0) slowdown += kSplitSectorRunBytes / run_bytes;
   return slowdown;
 }
 
@@ -93,11 +98,11 @@ double WalkTime(const Work& work, const Tiling& tiling, double warps) {
 // What a round costs however little it moves.
 double RoundTime(const Work& work, const Plan& plan, double warps) {
   const Tiling& tiling = plan.tiling;
-  const double in_block = kRound + kRoundPerWarp * warps;
+  const double in_block = kRound + kRoundPerWarp[static_cast<int>(work.direction)] * warps;
   if (work.phases == Phases::kApply) return kRoundWithoutReductionFactor * in_block;
   if (!plan.cooperative) return in_block;
-  const int posted = tiling.team_size * tiling.slice_channels.value();
-  return in_block + kBarrier + kTeamMerge[static_cast<int>(work.direction)] * std::sqrt(posted);
+  const int messages = tiling.team_size * tiling.merged_channels.value();
+  return in_block + kTeamMerge + kRelay * tiling.relays() + kMessages * std::sqrt(messages);
 }
 
 }  // namespace

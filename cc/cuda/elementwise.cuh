@@ -19,7 +19,8 @@ struct alignas(kPacketBytes) Affine {
   // Backward repeats this to find the activation's slope, and must get the same bits.
   BN_DEVICE float operator()(float x) const { return fmaf(x - mean, gain, bias); }
 
-  // Rounded like a correction's constant, so that they cancel exactly in a channel of one element.
+  // Rounded like a correction's constant, so that they cancel exactly in a channel of one element,
+  // which under a mask only the kernel can know of.
   BN_DEVICE float PullBack(float dz) const { return RoundedProduct(gain, dz); }
 };
 

@@ -107,6 +107,8 @@ void BatchNormForward(BN_PARAMETER ForwardParameters p) {
   const bool reduces = p.problem.phases != Phases::kApply;
   const bool applies = p.problem.phases != Phases::kReduce;
   const bool reports = RankInTeam(p.tiling, BlockIndex()) == 0;
+  Mail mail(p.tiling, p.workspace);
+  if (reduces && p.tiling.team_size > 1) mail.Empty();
   for (int round = 0; round < p.tiling.rounds; ++round) {
     const Share share = ShareOf(p.tiling, round, BlockIndex(), ThreadIndex());
     Slots<V> slots(p.staging, round + 1 == p.tiling.rounds);
@@ -118,9 +120,9 @@ void BatchNormForward(BN_PARAMETER ForwardParameters p) {
     float mean = leads && !reduces ? buffers.mean[channel] : 0;
     float var = leads && !reduces ? buffers.var[channel] : 0;
     if (reduces) {
-      const Moments total = ReduceSlice<V>(
-          p.tiling, p.staging, round, LaneMoments<V>(p, share, slots), applies || reports,
-          p.workspace, [&] { PrefetchWhatFollows<V>(p, round, share); });
+      const Moments total =
+          ReduceSlice<V>(p.tiling, p.staging, mail, round, LaneMoments<V>(p, share, slots),
+                         [&] { PrefetchWhatFollows<V>(p, round, share); });
       mean = total.Mean();
       var = total.Variance();
       if (leads && reports) {

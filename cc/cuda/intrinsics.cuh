@@ -6,7 +6,6 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
-#include <type_traits>
 #include <utility>
 
 #include "cuda/check.h"
@@ -22,7 +21,6 @@ namespace bn::cuda {
 BN_DEVICE int ThreadIndex() { return threadIdx.x; }
 BN_DEVICE int BlockIndex() { return blockIdx.x; }
 BN_DEVICE int BlockThreads() { return blockDim.x; }
-BN_DEVICE int GridBlocks() { return gridDim.x; }
 
 BN_DEVICE char* SharedMemory() {
   extern __shared__ uint4 shared_memory[];
@@ -31,14 +29,20 @@ BN_DEVICE char* SharedMemory() {
 
 BN_DEVICE void SyncBlock() { __syncthreads(); }
 
-// Runs `meanwhile` between arriving and waiting. Only for a cooperative launch, which guarantees
-// that all blocks are resident.
-template <typename Meanwhile>
-BN_DEVICE void SyncGrid(Meanwhile meanwhile) {
-  const auto grid = cooperative_groups::this_grid();
-  auto token = grid.barrier_arrive();
-  meanwhile();
-  grid.barrier_wait(std::move(token));
+// This and `Poll` are only for a cooperative launch, which guarantees that all blocks are resident.
+class GridBarrier {
+ public:
+  BN_DEVICE void Arrive() { token_ = cooperative_groups::this_grid().barrier_arrive(); }
+  BN_DEVICE void Wait() { cooperative_groups::this_grid().barrier_wait(std::move(token_)); }
+
+ private:
+  cooperative_groups::grid_group::arrival_token token_{};
+};
+
+template <typename Attempt>
+BN_DEVICE void Poll(Attempt succeeds) {
+  while (!succeeds()) {
+  }
 }
 
 // Swaps values between threads n and n ^ `distance`. The whole warp must call it.
@@ -121,15 +125,26 @@ BN_DEVICE void StorePacket(void* global, const uint32_t (&words)[4], CachePolicy
         "r"(int{enabled}));
 }
 
-// Reads what another block wrote, which L1 may hold an older copy of.
-template <typename Value>
-BN_DEVICE Value LoadFromL2(const Value* global) {
-  using Raw = std::conditional_t<sizeof(Value) == sizeof(float4), float4, float2>;
-  static_assert(sizeof(Value) == sizeof(Raw));
-  const Raw raw = __ldcg(reinterpret_cast<const Raw*>(global));
-  Value value;
-  memcpy(&value, &raw, sizeof(value));
-  return value;
+// Other blocks see all 16 bytes or none. Vector accesses promise that only for each word.
+BN_DEVICE void StoreAtomically(void* global, const uint32_t (&words)[4]) {
+  asm volatile(
+      "{.reg .b64 low, high; .reg .b128 all;"
+      "mov.b64 low, {%1, %2}; mov.b64 high, {%3, %4}; mov.b128 all, {low, high};"
+      "st.relaxed.gpu.global.b128 [%0], all;}"
+      :
+      : "l"(global), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
+}
+
+BN_DEVICE void LoadAtomically(const void* global, uint32_t (&words)[4], bool enabled) {
+  asm volatile(
+      "{.reg .pred p; .reg .b64 low, high; .reg .b128 all; setp.ne.b32 p, %5, 0;"
+      "mov.b64 low, {%0, %1}; mov.b64 high, {%2, %3}; mov.b128 all, {low, high};"
+      "@p ld.relaxed.gpu.global.b128 all, [%4];"
+      "mov.b128 {low, high}, all; mov.b64 {%0, %1}, low; mov.b64 {%2, %3}, high;}"
+      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+      : "l"(global), "r"(int{enabled})
+      : "memory");
 }
 
 // Unlike fmaxf and fminf, these hand a NaN on.

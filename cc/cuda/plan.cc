@@ -99,6 +99,13 @@ std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
   tiling.full_steps = static_cast<int>(slice_granules / move_granules / moves_per_step);
   tiling.idle_in_last_move = static_cast<int>(moves * move_granules - slice_granules);
 
+  // A block merges all channels for itself if it has the threads, which saves a trip to L2.
+  const int64_t threads_per_channel = CeilDiv(geometry.team_size, kMessagesPerThread);
+  const bool relays = threads_per_channel * width > geometry.threads;
+  const int merged = relays ? static_cast<int>(CeilDiv(width, geometry.team_size)) : width;
+  if (threads_per_channel * merged > geometry.threads) return std::nullopt;
+  tiling.merged_channels = Divisor(merged);
+
   tiling.move = OffsetOf(tiling, move_granules);
   tiling.first_move = OffsetOf(tiling, slice_granules - move_granules);
   tiling.end_of_last_step =
@@ -198,8 +205,8 @@ std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
   Plan plan{*tiling, *staging, blocks, geometry.threads, neighbours, false, 0};
   if (geometry.team_size > 1 && work.phases != Phases::kApply) {
     plan.cooperative = true;
-    // Two sets, because a fast block posts the next round's while a slow one reads this round's.
-    plan.workspace_bytes = int64_t{2} * blocks * geometry.slice_channels * kPacketBytes;
+    plan.workspace_bytes = int64_t{geometry.teams} * tiling->boxes_per_channel() *
+                           geometry.slice_channels * kPacketBytes;
     if (!device.cooperative_launch || plan.workspace_bytes > work.workspace_bytes) {
       return std::nullopt;
     }

@@ -20,6 +20,9 @@ namespace bn::cuda {
 inline constexpr int kPacketBytes = 16;
 inline constexpr int kLineBytes = 128;
 inline constexpr int kWarpThreads = 32;
+// How many of its team's summaries a thread merges, from one trip to L2. More would spill
+// registers.
+inline constexpr int kMessagesPerThread = 5;
 
 // The aligned pieces in which the gate and the mask are fetched.
 using GateWord = uint32_t;
@@ -128,6 +131,16 @@ struct Tiling {
   Offset move;
   Offset first_move;  // Of the team's first thread, as is the next.
   Offset end_of_last_step;
+
+  // How many of the slice's channels each block merges for its team.
+  Divisor merged_channels;
+
+  BN_HOST_DEVICE bool relays() const { return merged_channels.value() < slice_channels.value(); }
+
+  // A team's mail has a box for each block, and one for the relayed total. Without that reply a
+  // fast block may send the next round's summary while a slow one reads this round's, so there are
+  // two sets.
+  BN_HOST_DEVICE int boxes_per_channel() const { return relays() ? team_size + 1 : 2 * team_size; }
 };
 
 // One thread's part of one slice.

@@ -19,7 +19,7 @@ _STATS = ("mean", "var", "count")
 _SUMS = ("dscale", "dbias")
 _OPTIONAL = ("mask", "second_dy", "gate", "residual", "dz")
 
-# Up to 256 blocks each post two 16-byte summaries per channel. Past the cap, the planner takes
+# Up to 256 blocks each have two 16-byte boxes per channel. Past the cap, the planner takes
 # fewer channels at a time.
 _WORKSPACE_BYTES_PER_CHANNEL = 256 * 2 * 16
 _WORKSPACE_CHANNEL_CAP = 128

@@ -30,6 +30,7 @@ struct Thread {
   ucontext_t context;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   std::deque<std::vector<Copy>> batches{1};
+  const std::function<bool()>* polled = nullptr;
   unsigned swapped = 0;
   bool waiting = false;
   bool finished = false;
@@ -101,12 +102,13 @@ void RunTogether(const cuda::Plan& plan, const std::function<void()>& kernel, in
     bool moved = false;
     for (state.running = 0; state.running < count; ++state.running) {
       if (Running().waiting || Running().finished) continue;
+      if (Running().polled && !(*Running().polled)()) continue;
       swapcontext(&state.scheduler, &Running().context);
       if (!state.fault.empty()) throw Error(state.fault);
       unfinished -= Running().finished;
       moved = true;
     }
-    if (!moved) throw Error("the kernel hangs at a barrier");
+    if (!moved) throw Error("the kernel hangs at a barrier or a poll");
   }
 }
 
@@ -129,16 +131,25 @@ std::vector<cuda::Plan> TakePlans() {
 }
 
 int BlockThreads() { return grid->plan.threads; }
-int GridBlocks() { return grid->plan.blocks; }
 int ThreadIndex() { return grid->running % BlockThreads(); }
 int BlockIndex() { return grid->first_block + grid->running / BlockThreads(); }
 char* SharedMemory() { return grid->shared[grid->running / BlockThreads()].data(); }
 
 void SyncBlock() { Barrier(grid->at_block[grid->running / BlockThreads()], BlockThreads()); }
 
-void SyncGrid() {
-  if (!grid->plan.cooperative) Fail("a grid barrier outside a cooperative launch");
-  Barrier(grid->at_grid, GridBlocks() * BlockThreads());
+void ArriveAtGrid() {
+  SyncBlock();
+  ++grid->at_grid;
+}
+
+bool AllHaveArrived() { return grid->at_grid == static_cast<int>(grid->threads.size()); }
+
+void Poll(const std::function<bool()>& succeeds) {
+  if (!grid->plan.cooperative) Fail("a wait for other blocks outside a cooperative launch");
+  if (succeeds()) return;
+  Running().polled = &succeeds;
+  Yield();
+  Running().polled = nullptr;
 }
 
 unsigned SwapInWarp(unsigned value, int distance) {

@@ -17,10 +17,11 @@ std::vector<cuda::Plan> TakePlans();
 int ThreadIndex();
 int BlockIndex();
 int BlockThreads();
-int GridBlocks();
 char* SharedMemory();
 void SyncBlock();
-void SyncGrid();
+void ArriveAtGrid();
+bool AllHaveArrived();
+void Poll(const std::function<bool()>& succeeds);
 unsigned SwapInWarp(unsigned value, int distance);
 
 // A copy lands only when it is awaited, so that a kernel that reads too early gets wrong data.

@@ -32,7 +32,9 @@ extern "C" const char* TakeLaunches() {
   for (const bn::cuda::Plan& plan : bn::emulator::TakePlans()) {
     lines += plan.tiling.steps ? kAccessNames[static_cast<int>(plan.tiling.access)] : "tiny";
     if (plan.cooperative) lines += " team";
+    if (plan.cooperative && plan.tiling.relays()) lines += " relay";
     if (plan.tiling.rounds > 1) lines += " rounds";
+    if (plan.tiling.rounds > 4) lines += " many_rounds";
     if (plan.staging.stashes) lines += " stash";
     if (plan.staging.first_step_left_in_ring > plan.staging.pinned_steps) lines += " spill";
     lines += "\n";

@@ -18,17 +18,16 @@ namespace bn::cuda {
 using emulator::BlockIndex;
 using emulator::BlockThreads;
 using emulator::CloseCopyBatch;
-using emulator::GridBlocks;
+using emulator::Poll;
 using emulator::SharedMemory;
 using emulator::SwapInWarp;
 using emulator::SyncBlock;
 using emulator::ThreadIndex;
 
-template <typename Meanwhile>
-void SyncGrid(Meanwhile meanwhile) {
-  meanwhile();
-  emulator::SyncGrid();
-}
+struct GridBarrier {
+  void Arrive() { emulator::ArriveAtGrid(); }
+  void Wait() { Poll(emulator::AllHaveArrived); }
+};
 
 struct CachePolicy {
   static CachePolicy Keep() { return {}; }
@@ -54,9 +53,11 @@ inline void StoreByte(void* global, uint32_t byte, CachePolicy, bool enabled) {
 inline void StorePacket(void* global, const uint32_t (&words)[4], CachePolicy, bool enabled) {
   if (enabled) std::memcpy(global, words, sizeof(words));
 }
-template <typename Value>
-Value LoadFromL2(const Value* global) {
-  return *global;
+inline void StoreAtomically(void* global, const uint32_t (&words)[4]) {
+  std::memcpy(global, words, sizeof(words));
+}
+inline void LoadAtomically(const void* global, uint32_t (&words)[4], bool enabled) {
+  if (enabled) std::memcpy(words, global, sizeof(words));
 }
 
 inline float Larger(float a, float b) { return a < b ? b : a; }
@@ -108,8 +109,16 @@ inline uint32_t RoundToBFloat16Pair(float low, float high) {
 template <typename Parameters>
 void LoadKernel(void (*)(Parameters), const DeviceLimits&) {}
 
+// All ones would pass for a message, of NaNs. The tiny kernels have no workspace.
+template <typename Parameters>
+auto Soil(const Parameters* parameters, int64_t bytes) -> decltype(void(parameters->workspace)) {
+  if (bytes > 0) std::memset(parameters->workspace, -1, bytes);
+}
+inline void Soil(const void*, int64_t) {}
+
 template <typename Parameters>
 void Launch(void (*kernel)(Parameters), const Parameters& parameters, const Plan& plan, void*) {
+  Soil(&parameters, plan.workspace_bytes);
   emulator::RunGrid(plan, [&] { kernel(parameters); });
 }
 
