@@ -142,3 +142,9 @@ def test_backward_has_no_scatter_and_the_moments_kernel_runs():
     text = harness.lowered_for_cuda(with_gradients(bn.fuse(stem)), *ARGUMENTS)
     assert "scatter" not in text
     assert harness.launches(text) == {"cuda_moments": 1}
+
+
+def test_backward_keeps_no_tensor_but_x():
+    _, pullback = jax.vjp(lambda *args: bn.fuse(stem)(*args)[0], *ARGUMENTS)
+    kept = [leaf.shape for leaf in jax.tree.leaves(pullback) if leaf.size > SCALE.size]
+    assert kept and set(kept) == {X.shape}

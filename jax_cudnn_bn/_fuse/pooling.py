@@ -52,16 +52,23 @@ Windows = tuple[Window | None, ...]
 
 def norm_and_pool(arrays: Arrays, options: Options, windows: Windows) -> list[jax.Array]:
     """The results of a training call, with y max-pooled."""
-    x, problem = arrays["x"], options.problem(arrays)
+    x = arrays["x"]
     stats = _primitives.moments({"x": x}, options.for_moments(x.dtype))
-    # A NaN or an infinity in x needs no care here: it spoils its channel through the statistics.
-    direction = lax.expand_dims(jnp.sign(arrays["scale"]).astype(x.dtype), problem.reduced_axes)
-    selected = _select(windows, x, lax.stop_gradient(direction))
     # Statistics shared by replicas must be typed as varying again, like the other operands.
     shared = {name: stats[name] + jnp.zeros_like(arrays["scale"]) for name in ("mean", "var")}
     local = options.replace(axis_names=(), axis_index_groups=None, training=False)
-    y = _primitives.inference(arrays | shared | {"x": selected}, local)["y"]
-    return [y, *only(stats, *STATS).values()]
+    return [_pool_and_normalise(local, windows, arrays | shared), *only(stats, *STATS).values()]
+
+
+# Backward selects again from x. Keeping the winners and their positions would raise a model's peak
+# memory above that of the plain pool.
+@functools.partial(jax.checkpoint, static_argnums=(0, 1))
+def _pool_and_normalise(options: Options, windows: Windows, arrays: Arrays) -> jax.Array:
+    x, reduced = arrays["x"], options.problem(arrays).reduced_axes
+    # A NaN or an infinity in x needs no care here: it spoils its channel through the statistics.
+    direction = lax.expand_dims(jnp.sign(arrays["scale"]).astype(x.dtype), reduced)
+    selected = _select(windows, x, lax.stop_gradient(direction))
+    return _primitives.inference(arrays | {"x": selected}, options)["y"]
 
 
 def _pooled(windows: Windows) -> dict[int, Window]:
@@ -111,6 +118,9 @@ def _select_backward(
         (window.overlap - 1, blocks[axis] - window.count, 0) if window else (0, 0, 0)
         for axis, window in enumerate(windows)
     ]
+    # Fused with its padding, the position would leave the kernel that selects, and every
+    # comparison would be written out for it.
+    position = lax.optimization_barrier(position)
     padded = [lax.pad(array, np.zeros((), array.dtype), edges) for array in (position, cotangent)]
     # Once the padding is in memory, the full-size kernel's loads need no bounds checks.
     padded = lax.optimization_barrier(padded)
