@@ -147,8 +147,6 @@ def main() -> None:
             print(*results.table([group]).splitlines()[2:], sep="\n", flush=True)
             if arguments.hlo:
                 attempt(functools.partial(write_hlo, arguments.hlo), group)
-            if arguments.kernels:
-                attempt(print_kernels, group)
             groups.append(group)
             save(groups, arguments)
 
@@ -157,6 +155,10 @@ def main() -> None:
         if arguments.compile_time and case.phase == "training":
             attempt(Case.time_compilation, [case])
             save(groups, arguments)
+    # Last, because the profiler can slow down what runs after it.
+    if arguments.kernels:
+        attempt(print_kernels, cases)
+        save(groups, arguments)
 
     print(f"\n{jax.devices()[0].device_kind}, batch {arguments.batch}\n{results.table(groups)}")
     if any(case.failed or not case.record.get("matches", True) for case in cases):
