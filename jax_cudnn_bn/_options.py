@@ -37,7 +37,9 @@ class Options:
       axis_names: the mapped axes that the statistics span and that no vmap has consumed yet.
       training: False where the statistics are frozen.
       fanout: how many times y is returned. With 2, backward gets both cotangents unsummed.
-      open_ended: an activation may follow that the call cannot see.
+      open_ended: XLA may fuse both directions with what follows: a sum, or an activation that
+        the call cannot see.
+      padded_next: XLA copies y to pad it, and can normalise as it does.
       beside_convolutions: the neighbours are probably convolutions, which XLA runs channels last.
       differentiated: a backward pass will follow, or this is one.
       gate_axis: see `Problem`.
@@ -56,6 +58,7 @@ class Options:
     training: bool = True
     fanout: int = 1
     open_ended: bool = False
+    padded_next: bool = False
     beside_convolutions: bool = False
     differentiated: bool = False
     gate_axis: int | None = None

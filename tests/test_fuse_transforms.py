@@ -214,3 +214,37 @@ def test_auto_leaves_to_xla_only_what_it_can_fuse(host_kernels, activation, expe
 
     lowered = jax.jit(jax.grad(loss, (0, 1))).lower(variables, x)
     assert harness.launches(lowered.as_text()) == expected
+
+
+def halve(y, padding):
+    weights = normal(4, (3, 3, 8, 8))
+    layouts = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(y, weights, (2, 2), padding, dimension_numbers=layouts)
+
+
+PADDED = {"cuda_moments": 1, "cuda_backward": 1}
+
+
+@pytest.mark.parametrize(
+    ("residual", "reader", "expected"),
+    [
+        (False, lambda y: halve(y, "SAME"), PADDED),
+        (False, lambda y: jnp.pad(y, 1), PADDED),
+        (False, lambda y: halve(y, ((1, 1), (1, 1))), harness.FUSED),
+        (False, lambda y: (halve(y, "SAME"), y), harness.FUSED),
+        (True, lambda y: halve(y, "SAME"), harness.FUSED),
+        (False, lambda y: y.mean((1, 2)), {"cuda_moments": 1}),
+        (True, lambda y: y.mean((1, 2)), {"cuda_moments": 1}),
+        (False, lambda y: (y.mean((1, 2)), y), harness.FUSED),
+    ],
+    ids=["uneven", "pad", "even", "kept", "add uneven", "mean", "add mean", "mean kept"],
+)
+def test_xla_normalises_where_it_pads_or_sums_the_result(host_kernels, residual, reader, expected):
+    def function(x, shortcut):
+        y, _ = bn.batch_norm_training(x)
+        return reader(jax.nn.relu(y + shortcut if residual else y))
+
+    args = normal(0, (2, 6, 6, 8)), normal(1, (2, 6, 6, 8))
+    outcome = harness.run(with_gradients(bn.fuse(function)), *args)
+    assert outcome.launches == expected
+    assert_same(outcome.result, jax.jit(with_gradients(function))(*args), 1e-4)

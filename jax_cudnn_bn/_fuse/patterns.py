@@ -38,9 +38,16 @@ def absorb_tail(graph: Graph, call: JaxprEqn, tail: Tail) -> JaxprEqn:
     return after[0]
 
 
-def close_end(graph: Graph, call: JaxprEqn) -> None:
-    """Gives a bare call to the fused kernels when XLA has nothing to fuse its result with."""
-    if calls.options(call).open_ended and _reaches_memory(graph, calls.result(call)):
+def suit_readers(graph: Graph, call: JaxprEqn) -> None:
+    """Tells a call whether XLA can fuse the formula into what reads its result."""
+    options, y = calls.options(call), calls.result(call)
+    reader = _only_reader(graph, y)
+    if reader and reader.primitive is primitives.reduce_sum_p:
+        graph.replace(call, calls.with_options(call, open_ended=True))
+    # Behind a residual, the kernel saves more than the copy costs.
+    elif reader and _pads(reader) and options.residual_dtype is None:
+        graph.replace(call, calls.with_options(call, open_ended=False, padded_next=True))
+    elif options.open_ended and _reaches_memory(graph, y):
         graph.replace(call, calls.with_options(call, open_ended=False))
 
 
@@ -71,3 +78,19 @@ def _reaches_memory(graph: Graph, value: Var) -> bool:
         or (views.is_reshape(eqn) and _reaches_memory(graph, eqn.outvars[0]))
         for eqn in graph.readers(value)
     )
+
+
+def _only_reader(graph: Graph, value: Var) -> JaxprEqn | None:
+    """The one use of a value, past casts and reshapes."""
+    if graph.use_count(value) != 1 or graph.is_output(value):
+        return None
+    (eqn,) = graph.readers(value)
+    is_view = views.is_reshape(eqn) or views.is_cast(eqn)
+    return _only_reader(graph, eqn.outvars[0]) if is_view else eqn
+
+
+def _pads(eqn: JaxprEqn) -> bool:
+    """cuDNN pads both sides alike, so XLA does the rest, as for "SAME" with a stride of 2."""
+    if eqn.primitive is primitives.conv_general_dilated_p:
+        return any(low != high for low, high in eqn.params["padding"])
+    return eqn.primitive is primitives.pad_p

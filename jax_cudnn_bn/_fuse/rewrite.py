@@ -21,7 +21,7 @@ Rewritten = tuple[Any, tuple[FusedCall, ...]]
 source_info_util.register_exclusion(f"{pathlib.Path(__file__).parents[1]}{os.sep}")
 
 # Patterns that look at a call's readers, and so run once every tail is absorbed.
-_LATE_PATTERNS = (patterns.close_end, patterns.split_cotangent)
+_LATE_PATTERNS = (patterns.suit_readers, patterns.split_cotangent)
 
 # JAX's compilation caches are keyed by the identity of a `jit`'s or loop's body.
 _bodies: weakref.WeakKeyDictionary[Any, Rewritten] = weakref.WeakKeyDictionary()
