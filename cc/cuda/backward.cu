@@ -15,8 +15,8 @@ using BackwardParameters = Parameters<BackwardBuffers>;
 constexpr int kX = 0;
 constexpr int kCotangent = 1;
 
-// Then dz fits dy's type exactly, and takes its place on the chip, which spares the second phase
-// a quarter of its arithmetic.
+// With a slope of 0 or 1, dz fits dy's type exactly. It takes dy's place on the chip, which spares
+// the second phase a quarter of its arithmetic.
 BN_DEVICE bool OnlyZeroes(Activation activation) {
   return activation == Activation::kRelu || activation == Activation::kRelu6;
 }

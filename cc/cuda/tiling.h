@@ -20,8 +20,7 @@ namespace bn::cuda {
 inline constexpr int kPacketBytes = 16;
 inline constexpr int kLineBytes = 128;
 inline constexpr int kWarpThreads = 32;
-// How many of its team's summaries a thread merges, from one trip to L2. More would spill
-// registers.
+// The summaries of its team that a thread fetches in one trip to L2. More would spill registers.
 inline constexpr int kMessagesPerThread = 5;
 
 // The aligned pieces in which the gate and the mask are fetched.
@@ -257,7 +256,7 @@ struct Staging {
   bool stashes;
   int pinned_steps;
   int first_step_left_in_ring;
-  int prefetch_steps;  // Requested into L2 before a team's barrier, to keep the bus busy.
+  int prefetch_steps;  // Requested into L2 while a team exchanges, to keep the bus busy.
   bool holds_gate;     // Whether later rounds touch the same cache lines of the gate.
 
   // Byte offsets. Slots start at zero.
