@@ -49,7 +49,7 @@ def _applies(pass_: Pass, problem: Problem, options: Options, site: Site, device
     if not options.settings.autotune or device is None:
         return False
     # Timing alone says nothing about collectives, or about fusion with what follows.
-    fusible = options.open_ended or options.padded_next
+    fusible = options.open_ended or options.only_use
     alone = site.is_alone and not site.partitioned and not fusible
     return (
         alone

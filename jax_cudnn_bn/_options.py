@@ -6,7 +6,7 @@ which is all that batching, sharding and transposing need to know about it.
 
 import dataclasses
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -37,9 +37,8 @@ class Options:
       axis_names: the mapped axes that the statistics span and that no vmap has consumed yet.
       training: False where the statistics are frozen.
       fanout: how many times y is returned. With 2, backward gets both cotangents unsummed.
-      open_ended: XLA may fuse both directions with what follows: a sum, or an activation that
-        the call cannot see.
-      padded_next: XLA copies y to pad it, and can normalise as it does.
+      open_ended: an activation may follow that the call cannot see.
+      only_use: what alone reads y, if XLA can fuse the formula into that.
       beside_convolutions: the neighbours are probably convolutions, which XLA runs channels last.
       differentiated: a backward pass will follow, or this is one.
       gate_axis: see `Problem`.
@@ -58,7 +57,7 @@ class Options:
     training: bool = True
     fanout: int = 1
     open_ended: bool = False
-    padded_next: bool = False
+    only_use: Literal["sum", "pad"] | None = None
     beside_convolutions: bool = False
     differentiated: bool = False
     gate_axis: int | None = None

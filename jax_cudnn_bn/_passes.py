@@ -80,6 +80,9 @@ def run(pass_: Pass, arrays: Arrays, options: Options, site: Site) -> Arrays:
         operands = arrays | results
         if (pass_, part) == ("backward", "input_gradient"):
             operands |= _scaled_totals(operands, site.replicas)
+            if choice.backend == "xla" and options.only_use == "sum":
+                results |= _input_gradient_after_sum(operands, problem, options)
+                continue
         results |= _run_on(choice.backend, part, operands, *_narrowed(part, problem, options))
         if part == "moments":
             stats = _collectives.merge(stats_of(results), site.shards)
@@ -107,6 +110,23 @@ def _has_one_value_per_channel(problem: Problem) -> bool:
 def _scaled_totals(arrays: Arrays, replicas: Replicas) -> Arrays:
     scaled = jnp.stack([arrays[name] * arrays["scale"] for name in SUMS])
     return dict(zip(SUMS, jnp.unstack(_collectives.replica_sum(scaled, replicas)), strict=True))
+
+
+def _input_gradient_after_sum(arrays: Arrays, problem: Problem, options: Options) -> Arrays:
+    """Behind a sum dy is a broadcast, so taking it through the activation again is nearly free.
+
+    Barriers keep XLA from storing that result instead, which it would do just where a model's
+    memory peaks: at the last layer.
+    """
+
+    def again_after(name: str, arrays: Arrays) -> Arrays:
+        arrays = arrays | jax.lax.optimization_barrier(only(arrays, name, "bias", "gate"))
+        return arrays | only(_run_on("xla", "gradient_sums", arrays, problem, options), "dresidual")
+
+    results = _run_on("xla", "input_gradient", again_after("dscale", arrays), problem, options)
+    if not problem.residual:
+        return results
+    return only(again_after("dx", arrays | results), "dx", "dresidual")
 
 
 def _narrowed(pass_: Pass, problem: Problem, options: Options) -> tuple[Problem, Options]:

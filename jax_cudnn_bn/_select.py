@@ -42,9 +42,10 @@ def why_xla_is_faster(pass_: Pass, problem: Problem, options: Options) -> str | 
     if not options.training:
         return "with frozen statistics, XLA fuses the formula into its neighbours"
     if options.open_ended:
-        return "XLA can fuse the formula with an activation or a sum that follows; a kernel cannot"
-    if options.padded_next and pass_ in ("forward", "normalise"):
-        return "XLA can fuse the formula with the padding that follows; a kernel cannot"
+        return "XLA can fuse the formula with an activation that may follow; a kernel cannot"
+    # Backward has no counterpart of a pad to fuse with.
+    if options.only_use == "sum" or (options.only_use and pass_ in ("forward", "normalise")):
+        return f"XLA can fuse the formula with the {options.only_use} that follows; a kernel cannot"
     if _layout.has_mixed_types(problem, options):
         return "x, y and the residual differ in type, and a kernel would need casts around it"
     return None

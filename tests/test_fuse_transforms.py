@@ -248,3 +248,30 @@ def test_xla_normalises_where_it_pads_or_sums_the_result(host_kernels, residual,
     outcome = harness.run(with_gradients(bn.fuse(function)), *args)
     assert outcome.launches == expected
     assert_same(outcome.result, jax.jit(with_gradients(function))(*args), 1e-4)
+
+
+@pytest.mark.parametrize("activation", [relu, silu])
+@pytest.mark.parametrize("transform", ["hessian", "vmap", "shard_map", "sharded"])
+def test_a_block_before_a_mean_composes(host_kernels, transform, activation):
+    def pooled(x, shortcut, **options):
+        return activation(norm(x, **options) + shortcut).mean(1)
+
+    def gradient(function):
+        return jax.grad(lambda *args: jnp.sum(function(*args) ** 2), (0, 1))
+
+    mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,), devices=host_kernels)
+
+    def run(prepare):
+        if transform == "hessian":
+            return jax.jit(with_gradients(gradient(prepare(pooled))))(X, R)
+        if transform == "vmap":
+            return jax.jit(jax.vmap(gradient(prepare(pooled))))(np.stack([X, R]), np.stack([R, X]))
+        if transform == "sharded":
+            args = jax.device_put((X, R), NamedSharding(mesh, P("data")))
+            return jax.jit(gradient(prepare(pooled)))(*args)
+        local = prepare(functools.partial(pooled, axis_name="data"))
+        mapped = jax.shard_map(local, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+        return jax.jit(with_gradients(gradient(mapped)))(X, R)
+
+    assert [options.only_use for options in traced_options(bn.fuse(pooled), X, R)] == ["sum"]
+    assert_same(run(bn.fuse), run(lambda function: function), 2e-4)

@@ -28,8 +28,8 @@ def test_every_activation_and_shortcut_is_fused(name, activations, residuals):
     assert not calls(original)
     assert sum(options.activation is not None for options in found) == activations
     assert sum(options.residual_dtype is not None for options in found) == residuals
-    *others, before_mean = found
-    assert before_mean.open_ended and not any(options.open_ended for options in others)
+    assert not any(options.open_ended for options in found)
+    assert found[-1].only_use == "sum"
 
 
 def test_a_failed_or_wrong_variant_is_reported():

@@ -43,10 +43,10 @@ def suit_readers(graph: Graph, call: JaxprEqn) -> None:
     options, y = calls.options(call), calls.result(call)
     reader = _only_reader(graph, y)
     if reader and reader.primitive is primitives.reduce_sum_p:
-        graph.replace(call, calls.with_options(call, open_ended=True))
+        graph.replace(call, calls.with_options(call, open_ended=False, only_use="sum"))
     # Behind a residual, the kernel saves more than the copy costs.
     elif reader and _pads(reader) and options.residual_dtype is None:
-        graph.replace(call, calls.with_options(call, open_ended=False, padded_next=True))
+        graph.replace(call, calls.with_options(call, open_ended=False, only_use="pad"))
     elif options.open_ended and _reaches_memory(graph, y):
         graph.replace(call, calls.with_options(call, open_ended=False))
 
