@@ -1,0 +1,1 @@
+"""Files that released versions wrote, one folder for each format. They are never regenerated."""
