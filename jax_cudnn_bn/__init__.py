@@ -12,6 +12,7 @@ from jax_cudnn_bn._explain import Plan, explain
 from jax_cudnn_bn._export import export_safety_checks
 from jax_cudnn_bn._fuse import FusedCall, FusionReport, fuse
 from jax_cudnn_bn._select import UnsupportedError
+from jax_cudnn_bn._version import __version__
 
 __all__ = [
     "FusedCall",
@@ -19,6 +20,7 @@ __all__ = [
     "Moments",
     "Plan",
     "UnsupportedError",
+    "__version__",
     "batch_norm_inference",
     "batch_norm_training",
     "config",

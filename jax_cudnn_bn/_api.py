@@ -187,12 +187,15 @@ def update_running_stats(
 
     def blend(name: str, value: ArrayLike, new: jax.Array) -> jax.Array:
         old = _arguments.floating(name, value)
-        if old.shape != new.shape:
+        if [n for n in old.shape if n != 1] != [n for n in new.shape if n != 1] or (
+            old.ndim < new.ndim
+        ):
             raise ValueError(f"{name} must have the batch's shape {new.shape}; got {old.shape}.")
+        new, count = (_arguments.like(array, old) for array in (new, batch.count))
         wide = max(new.dtype, old.dtype, key=lambda dtype: dtype.itemsize)
         keep, take = (jnp.asarray(weight, wide) for weight in (momentum, 1 - momentum))
         blended = keep * old.astype(wide) + take * new.astype(wide)
-        return jnp.where(batch.count > 0, blended.astype(old.dtype), old)
+        return jnp.where(count > 0, blended.astype(old.dtype), old)
 
     batch_var = batch.var
     if unbiased:

@@ -191,13 +191,14 @@ def _per_channel(name: str, value: Any, problem: Problem) -> jax.Array:
     if value is None and name in ("scale", "bias"):
         return jnp.full(problem.stats_shape, name == "scale", problem.stats_dtype)
     array = floating(name, value)
-    if array.shape != problem.stats_shape:
+    spread = tuple(n if a in problem.channel_axes else 1 for a, n in enumerate(problem.shape))
+    if array.shape not in (problem.stats_shape, spread):
         raise ValueError(
             f"{name} must have shape {problem.stats_shape}, one value for each channel on axes "
             f"{problem.channel_axes} of x {problem.shape}; got {array.shape}. If the channels "
             "lie elsewhere, pass axis or layout."
         )
-    return array.astype(problem.stats_dtype)
+    return array.reshape(problem.stats_shape).astype(problem.stats_dtype)
 
 
 def _mask(value: Any, problem: Problem) -> jax.Array:
@@ -236,17 +237,24 @@ def _placed_like_x(arrays: Arrays, options: Options) -> Arrays:
 
     def place(name: str, array: jax.Array) -> jax.Array:
         if sharding.mesh.explicit_axes:
-            array = _resharded(array, NamedSharding(sharding.mesh, shards.spec(name)))
+            array = resharded(array, NamedSharding(sharding.mesh, shards.spec(name)))
         axes = tuple(axis for axis in manual if axis in wanted - varying[name])
         return lax.pcast(array, axes, to="varying")
 
     return {name: place(name, array) for name, array in arrays.items()}
 
 
-def _resharded(array: jax.Array, target: NamedSharding) -> jax.Array:
+def resharded(array: jax.Array, target: NamedSharding) -> jax.Array:
     current = jax.typeof(array).sharding
     # Outside `jax.set_mesh`, an eager reshard cannot move an array onto a mesh; the lowering can.
     left_to_lowering = current.mesh.empty and not isinstance(array, jax.core.Tracer)
     if left_to_lowering or tuple(current.spec) == tuple(target.spec):
         return array
     return jax.sharding.reshard(array, target)
+
+
+def like(array: jax.Array, model: jax.Array) -> jax.Array:
+    """`array` with the axes of size 1 that `model` has, and its Explicit sharding."""
+    array = array.reshape(model.shape)
+    sharding = jax.typeof(model).sharding
+    return resharded(array, sharding) if sharding.mesh.explicit_axes else array

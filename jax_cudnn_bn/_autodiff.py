@@ -31,7 +31,7 @@ from jax_cudnn_bn._options import (
     without,
 )
 from jax_cudnn_bn._primitives import Operation
-from jax_cudnn_bn._problem import Problem
+from jax_cudnn_bn._problem import Problem, in_precision_of
 
 
 def for_backward(pass_: Pass, problem: Problem, options: Options) -> Options:
@@ -40,10 +40,11 @@ def for_backward(pass_: Pass, problem: Problem, options: Options) -> Options:
     if problem.residual and problem.activation in ("relu", "relu6"):
         options = options.replace(gate_axis=_layout.choose_gate_axis(problem, options))
     is_sized = all(isinstance(size, int) and size > 0 for size in problem.shape)
-    if pass_ == "forward" and is_sized and _select.cudnn_is_candidate(options):
+    if pass_ == "forward" and is_sized and _select.cudnn_is_named(options):
         cudnn: Any = _select.backend("cudnn")
         seen = _layout.Handover.of(problem, options).problem
-        options = options.replace(reserve_bytes=cudnn.reserve_bytes(seen))
+        if problem.mask_shape is None:
+            options = options.replace(reserve_bytes=cudnn.reserve_bytes(seen))
     return options
 
 
@@ -65,7 +66,8 @@ def _backward(
     frozen: bool, options: Options, saved: Arrays, cotangents: Arrays
 ) -> tuple[dict[str, jax.Array | None], None]:
     arrays = saved | dict(zip(COTANGENTS, only(cotangents, *OUTPUTS).values(), strict=False))
-    results = (_frozen_backward if frozen else _primitives.backward)(arrays, options)
+    with in_precision_of(options.dtype, arrays["x"].dtype):
+        results = (_frozen_backward if frozen else _primitives.backward)(arrays, options)
     gradients = {name.removeprefix("d"): array for name, array in results.items()}
     return gradients | dict.fromkeys(only(saved, "mask")), None
 
@@ -164,7 +166,8 @@ def _rule(
     }
     public = operation in (_primitives.training, _primitives.inference)
     jvp = _jvp_by_kernels if public and not options.settings.forward_mode else _jvp_by_formula
-    results, tangents = jvp(operation, arrays, tangents, options)
+    with in_precision_of(options.dtype, arrays["x"].dtype):
+        results, tangents = jvp(operation, arrays, tangents, options)
     names = result_names(operation.pass_, options)
     zeros = {name: ad.Zero(jax.typeof(results[name]).to_tangent_aval()) for name in names}
     return [results[name] for name in names], [(zeros | tangents)[name] for name in names]

@@ -23,6 +23,7 @@ from jax_cudnn_bn._options import (
     without,
 )
 from jax_cudnn_bn._primitives import Operation
+from jax_cudnn_bn._problem import in_precision_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,12 +155,13 @@ def _rule(
     if named:
         others = Replicas(options.axis_names, options.axis_index_groups).without(axis_data.name)
         options = options.replace(axis_names=others.names)
-        if operation is _primitives.backward:
+    with in_precision_of(options.dtype, batch.arrays["x"].dtype):
+        if not named:
+            results = _independent(operation, batch, options)
+        elif operation is _primitives.backward:
             results = _synchronised_backward(batch, options)
         else:
             results = _synchronised_forward(operation, batch, options)
-    else:
-        results = _independent(operation, batch, options)
     results |= batch.unmapped(unused)
     return [results.arrays[name] for name in names], [results.dims.get(name) for name in names]
 

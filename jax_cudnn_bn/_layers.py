@@ -75,17 +75,17 @@ class Norm:
         axis_name: AxisName = None,
         axis_index_groups: AxisIndexGroups = None,
     ) -> tuple[jax.Array, Moments]:
+        # Flax ignores the groups when there is no axis to split.
+        groups = None if axis_name is None else axis_index_groups
+        if isinstance(self.epsilon, jax.core.Tracer):
+            batch = self.moments(x, dtype, axis_name, groups, mask)
+            operands = x, scale, bias, batch.mean, batch.var, residual
+            return self.inference(*operands, dtype, frozen=False, mask=mask), batch
+        given = {"scale": scale, "bias": bias, "residual": residual, "mask": mask}
         return _api.train(
-            {
-                "x": _real(x, dtype),
-                "scale": scale,
-                "bias": bias,
-                "residual": residual,
-                "mask": mask,
-            },
+            {"x": _real(x, dtype), **given},
             axis_name=axis_name,
-            # Flax ignores the groups when there is no axis to split.
-            axis_index_groups=None if axis_name is None else axis_index_groups,
+            axis_index_groups=groups,
             **self._options(x, residual, dtype),
         )
 
@@ -100,17 +100,29 @@ class Norm:
         dtype: Any,
         *,
         frozen: bool = True,
+        mask: Any = None,
     ) -> jax.Array:
         """Normalises by given statistics, which come partly from x unless `frozen`."""
-        given = {"scale": scale, "bias": bias, "mean": mean, "var": var, "residual": residual}
         options = self._options(x, residual, dtype)
-        return _api.infer({"x": _real(x, dtype), **given}, training=not frozen, **options)
+        if isinstance(self.epsilon, jax.core.Tracer):  # The kernels take only a constant.
+            var, options["epsilon"] = var + self.epsilon, 0
+        given = {"scale": scale, "bias": bias, "mean": mean, "var": var}
+        given |= {"x": _real(x, dtype), "residual": residual, "mask": mask}
+        return _api.infer(given, training=not frozen, **options)
 
-    def moments(self, x: Any, dtype: Any, axis_name: AxisName) -> Moments:
+    def moments(
+        self,
+        x: Any,
+        dtype: Any,
+        axis_name: AxisName,
+        axis_index_groups: AxisIndexGroups = None,
+        mask: Any = None,
+    ) -> Moments:
         return _api.measure(
-            {"x": _real(x, dtype)},
+            {"x": _real(x, dtype), "mask": mask},
             axis=self.channel_axes(x),
             axis_name=axis_name,
+            axis_index_groups=axis_index_groups,
             implementation=self.implementation,
             beside_convolutions=True,
         )

@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding
 from jax_cudnn_bn import _compat, _sharding
 from jax_cudnn_bn._backends.interface import Pass
 from jax_cudnn_bn._options import STATS, Arrays, Options, result_names, result_type
+from jax_cudnn_bn._problem import in_precision_of
 from jax_cudnn_bn._shards import Shards
 
 
@@ -65,7 +66,9 @@ class Operation(Primitive):
         operands: tuple[str, ...],
         options: Options,
     ) -> Any:
-        return _sharding.lower(ctx, dict(zip(operands, values, strict=True)), self.pass_, options)
+        named = dict(zip(operands, values, strict=True))
+        with in_precision_of(options.dtype, *(aval.dtype for aval in ctx.avals_in)):
+            return _sharding.lower(ctx, named, self.pass_, options)
 
 
 training = Operation("training", "forward")

@@ -1,13 +1,20 @@
 """The static description of one batch norm on one device."""
 
+import contextlib
 import dataclasses
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 
 Activation = Literal["relu", "relu6", "silu"]
 Mode = Literal["auto", "persistent", "spatial"]
+
+
+def in_precision_of(*dtypes: Any) -> contextlib.AbstractContextManager[Any]:
+    """Enables 64-bit types for a rule that runs after the `jax.enable_x64` block has ended."""
+    return jax.enable_x64(True) if np.float64 in dtypes else contextlib.nullcontext()
 
 
 class Dims(NamedTuple):

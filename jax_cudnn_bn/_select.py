@@ -51,11 +51,16 @@ def why_xla_is_faster(pass_: Pass, problem: Problem, options: Options) -> str | 
     return None
 
 
-def cudnn_is_candidate(options: Options) -> bool:
+def cudnn_is_named(options: Options) -> bool:
     settings = options.settings
     if settings.implementation == "auto":
-        return settings.mode != "auto" or settings.autotune
+        return settings.mode != "auto"
     return settings.implementation == "cudnn"
+
+
+def cudnn_is_candidate(options: Options) -> bool:
+    settings = options.settings
+    return cudnn_is_named(options) or (settings.implementation == "auto" and settings.autotune)
 
 
 def refusal(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.metadata
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,8 +21,9 @@ from jax_cudnn_bn._backends.interface import Pass
 from jax_cudnn_bn._collectives import Replicas
 from jax_cudnn_bn._options import Arrays, Options, axes_in_x, result_names
 from jax_cudnn_bn._passes import Site
-from jax_cudnn_bn._problem import Problem
+from jax_cudnn_bn._problem import Problem, in_precision_of
 from jax_cudnn_bn._shards import Shards
+from jax_cudnn_bn._version import __version__
 
 
 def lower(
@@ -124,7 +124,8 @@ def _under_custom_partitioning(
 
     def flat(run: Callable[..., Arrays], options: Options) -> Callable[..., tuple[jax.Array, ...]]:
         def function(*values: jax.Array) -> tuple[jax.Array, ...]:
-            arrays = run(pass_, dict(zip(operands, values, strict=True)), options, site)
+            with in_precision_of(problem.dtype):
+                arrays = run(pass_, dict(zip(operands, values, strict=True)), options, site)
             return tuple(arrays[name] for name in results)
 
         return function
@@ -145,7 +146,7 @@ def _under_custom_partitioning(
 
     def partitioned(arrays: Arrays) -> Arrays:
         # The persistent cache does not see what the callback captures, but it does see metadata.
-        with set_xla_metadata(batch_norm=f"{_version()} {pass_} {options}"):
+        with set_xla_metadata(batch_norm=f"{__version__} {pass_} {options}"):
             return dict(zip(results, call(*arrays.values()), strict=True))
 
     return partitioned
@@ -173,11 +174,3 @@ def _rule(
 
     sizes: dict[str, Any] = {"bit": _gate.BITS_PER_BYTE} if splits_gate else {}
     return SdyShardingRule(mappings(operands), mappings(results), **sizes)
-
-
-@functools.cache
-def _version() -> str:
-    try:
-        return importlib.metadata.version("jax-cudnn-bn")
-    except importlib.metadata.PackageNotFoundError:
-        return "uninstalled"

@@ -121,3 +121,15 @@ def test_auto_sharding_uses_the_fixed_rule(race, host_kernels):
     x = jax.device_put(ARGS[0], jax.NamedSharding(mesh, jax.P(None, None, "a")))
     assert harness.run(bn.batch_norm_training, x).launches == {"cuda_forward": 1}
     assert race.timed == []
+
+
+@pytest.mark.parametrize(
+    "settings", [{"autotune": True}, {"mode": "persistent", "mask": True}], ids=str
+)
+def test_nothing_is_kept_for_cudnn_unless_it_is_to_run(all_backends, settings):
+    x = ARGS[0]
+    mask = x[..., :1] > 0 if "mask" in settings else None
+    with bn.config.override(**{name: settings[name] for name in settings.keys() - {"mask"}}):
+        norm = functools.partial(bn.batch_norm_training, activation="relu", mask=mask)
+        kept = jax.eval_shape(lambda x: jax.vjp(norm, x, has_aux=True)[1], x)
+    assert [leaf.shape for leaf in jax.tree.leaves(kept) if leaf.size >= x.size] == [x.shape]

@@ -288,3 +288,67 @@ def test_a_fully_masked_batch_leaves_the_state_alone(split_backend):
     y, batch, running, dx, *_ = run_on(split_backend, function, x, x)
     np.testing.assert_array_equal((batch.count, *running), [[0] * 3, [0] * 3, [1] * 3])
     assert np.isfinite((y, dx)).all()
+
+
+@pytest.mark.parametrize("channels", [15, 16])
+def test_a_sum_that_rounds_to_six_keeps_its_gradient(backend, channels):
+    x = normal((16, channels)).astype(jnp.bfloat16)
+    scale, bias = np.zeros(channels, np.float32), np.full(channels, 4.99, np.float32)
+
+    def total(residual):
+        y, _ = bn.batch_norm_training(x, scale, bias, residual=residual, activation="relu6")
+        return y.astype(np.float32).sum()
+
+    assert (run_on(backend, jax.grad(total), np.ones_like(x)) == 1).all()
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.vmap], ids=["alone", "mapped"])
+def test_double_precision_enabled_only_inside_a_jitted_function(outer):
+    x, dy = normal((2, 2, 16, 4), mean=[[[[3]]], [[[0]]]])
+
+    def function(x):
+        with jax.enable_x64(True):
+            y, _ = bn.batch_norm_training(x.astype(np.float64) + 1e9)
+            return jax.nn.relu(y).astype(np.float32)
+
+    def expected(x):
+        return jax.nn.relu(bn.batch_norm_training(x)[0])
+
+    def step(f):
+        return jax.jit(lambda x: (lambda y, back: (y, back(dy)))(*jax.vjp(outer(f), x)))(x)
+
+    harness.assert_close(step(function), step(expected))
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_slice_of_a_donated_array_written_back_into_it(backend, training):
+    rows = 2**20 if harness.has_gpu() else 64
+    b = normal((3 * rows // 2, 64), 2, 3)
+    ones = np.ones(64, np.float32)
+
+    def function(b):
+        x = b[:rows]
+        if training:
+            y, _ = bn.batch_norm_training(x)
+        else:
+            y = bn.batch_norm_inference(x, None, None, 2 * ones, 9 * ones)
+        return jax.lax.dynamic_update_slice(b, y, (rows // 2, 0))
+
+    x = b[:rows].astype(np.float64)
+    mean, deviation = (x.mean(0), x.std(0)) if training else (2, 3)
+    outcome = harness.run(function, jnp.array(b), donate_argnums=0)
+    assert outcome.backends == {backend}
+    harness.assert_close(outcome.result, np.concatenate([b[: rows // 2], (x - mean) / deviation]))
+
+
+def test_operands_that_are_misaligned_slices(backend):
+    def step(rows, flat, mask, **options):
+        x, residual = rows[1 : 1 + 64 * 256].reshape(64, 256), rows[-64 * 256 :].reshape(64, 256)
+        mask = None if backend == "cudnn" else mask[1:65, None]
+        options |= {"residual": residual, "activation": "relu", "mask": mask}
+        y, _ = bn.batch_norm_training(x, flat[3:259], flat[259:515], **options)
+        return jnp.sum(y**2)
+
+    args = normal(64 * 256 + 6), normal(515), normal(66) > -1
+    expected = jax.jit(jax.grad(functools.partial(step, implementation="xla"), (0, 1)))(*args)
+    harness.assert_close(run_on(backend, jax.grad(step, (0, 1)), *args), expected, 1e-4)

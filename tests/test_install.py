@@ -1,6 +1,7 @@
 """The package as installed: its extension, its imports, its types and its self-check."""
 
 import ast
+import importlib.metadata
 import importlib.resources
 import pathlib
 import platform
@@ -9,6 +10,7 @@ import re
 import jax
 import pytest
 
+import jax_cudnn_bn as bn
 from jax_cudnn_bn import __main__ as self_check
 from jax_cudnn_bn import _extension
 from jax_cudnn_bn._backends import xla
@@ -68,3 +70,9 @@ def test_the_self_check_reports_a_misspelt_setting(capsys, monkeypatch):
     monkeypatch.setenv("JAX_CUDNN_BN_MODE", "spacial")
     assert self_check.main() == 1
     assert "Did you mean 'spatial'?" in capsys.readouterr().out
+
+
+def test_the_version_is_the_distributions():
+    assert re.fullmatch(r"\d+\.\d+\.\d+", bn.__version__)
+    for distribution in importlib.metadata.distributions(name="jax-cudnn-bn"):
+        assert distribution.version == bn.__version__

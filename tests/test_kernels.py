@@ -126,9 +126,8 @@ def draw(shape, dtype, activation, residual, masked, cotangents):
     dys = [tensor() for _ in range(cotangents)]
     # Next to a kink, rounding decides the slope.
     z = expected(problem, inputs, dys)[1]
-    margin = 1e-4 if dtype == jnp.float32 else 0.02
     for dy in dys:
-        dy[(abs(z) < 1e-4) | (abs(z - 6) < margin)] = 0
+        dy[(abs(z) < 1e-4) | (abs(z - 6) < 1e-4)] = 0
     return problem, inputs, tuple(dys)
 
 

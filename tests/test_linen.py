@@ -202,3 +202,23 @@ def test_a_bare_layer_leaves_all_but_the_moments_to_xla(host_kernels, options, e
     x = jax.ShapeDtypeStruct((64, 28, 28, 64), jnp.float32)
     step = with_gradients(lambda *args: stepper(BatchNorm(False, **options))(*args)[0])
     assert harness.launches(jax.jit(step).lower(variables_for(x), x).as_text()) == expected
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_traced_epsilon(frozen):
+    def stepped(cls):
+        def step(epsilon, variables, x):
+            return stepper(cls(frozen, epsilon=epsilon), mask=X[..., :1] > -1)(variables, x)
+
+        return jax.jit(with_gradients(step))(np.float32(0.3), variables_for(X), X)
+
+    assert_same(stepped(BatchNorm), stepped(nn.BatchNorm), 1e-4)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_statistics_stored_with_axes_of_size_one(frozen):
+    variables = variables_for(X)
+    y, state = stepper(nn.BatchNorm(frozen))(variables, X)
+    stored, state = jax.tree.map(lambda a: a[None, None, None], (variables["batch_stats"], state))
+    actual = stepper(BatchNorm(frozen))(variables | {"batch_stats": stored}, X)
+    assert_same(actual, (y, state))

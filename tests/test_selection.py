@@ -122,7 +122,11 @@ def test_nothing_but_reshapes_surrounds_the_kernels():
 
     vector = np.ones(16, np.float32)
     text = harness.lowered_for_cuda(both_passes, X, vector, vector, X, X)
-    assert set(re.findall(r"stablehlo\.(\w+)", text)) == {"custom_call", "reshape"}
+    assert set(re.findall(r"stablehlo\.(\w+)", text)) == {
+        "custom_call",
+        "reshape",
+        "optimization_barrier",
+    }
 
 
 @pytest.mark.parametrize(

@@ -222,3 +222,18 @@ def test_lowering_against_an_abstract_mesh(axis_type):
     x = jax.ShapeDtypeStruct((16, 8), np.float32, sharding=NamedSharding(mesh, P("a")))
     launches = harness.launches(harness.lowered_for_cuda(bn.batch_norm_training, x))
     assert set(launches) == ({"cuda_moments", "cuda_normalise"} if axis_type == EXPLICIT else set())
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("running", [P(), P("a")], ids=str)
+@pytest.mark.parametrize("spec", [P("a"), P(None, "a")], ids=str)
+def test_running_statistics_keep_their_own_sharding(mesh_of, spec, running, eager):
+    def update(x, mean, var):
+        return bn.update_running_stats(mean, var, bn.moments(x), momentum=0.5)
+
+    x, mean, var = ARGS[0][:, 0, 0], ARGS[1], ARGS[2]
+    with jax.set_mesh(mesh_of(EXPLICIT)):
+        args = jax.device_put((x, mean, var), (spec, running, running))
+        updated = (update if eager else jax.jit(update))(*args)
+    assert [jax.typeof(array) for array in updated] == [jax.typeof(args[1])] * 2
+    harness.assert_close(updated, [(mean + x.mean(0)) / 2, (var + x.var(0)) / 2])

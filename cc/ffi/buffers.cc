@@ -49,4 +49,23 @@ void CheckAlignment(std::string_view name, const void* data, size_t bytes) {
   }
 }
 
+AnyBuffer Footprints::Add(std::string_view name, AnyBuffer buffer, bool written) {
+  const auto start = reinterpret_cast<uintptr_t>(buffer.untyped_data());
+  footprints_.push_back({name, start, start + buffer.size_bytes(), written});
+  return buffer;
+}
+
+void Footprints::CheckDisjoint(std::string_view in_place) const {
+  for (const Footprint& result : footprints_) {
+    for (const Footprint& other : footprints_) {
+      const bool overlaps = std::max(result.start, other.start) < std::min(result.end, other.end);
+      if (!result.written || &other == &result || !overlaps) continue;
+      const bool coincides = result.start == other.start && result.end == other.end;
+      if (coincides && !other.written && result.name == in_place) continue;
+      Reject(result.name, " overlaps ", other.name,
+             " in memory; if this program was exported, export it again");
+    }
+  }
+}
+
 }  // namespace bn::ffi

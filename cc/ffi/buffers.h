@@ -6,6 +6,7 @@
 #include <initializer_list>
 #include <sstream>
 #include <string_view>
+#include <vector>
 
 #include "error.h"
 #include "xla/ffi/api/ffi.h"
@@ -42,5 +43,28 @@ void* CheckedScratch(std::string_view name, AnyBuffer buffer, size_t bytes);
 void CheckRank(std::string_view name, AnyBuffer buffer, size_t rank);
 
 void CheckAlignment(std::string_view name, const void* data, size_t bytes);
+
+// A kernel writes some elements before it has read others, so a result must not overlap another
+// buffer. XLA can ask for that when it passes slices of one donated array.
+class Footprints {
+ public:
+  AnyBuffer Read(std::string_view name, AnyBuffer buffer) { return Add(name, buffer, false); }
+  AnyBuffer Write(std::string_view name, AnyBuffer buffer) { return Add(name, buffer, true); }
+
+  // `in_place` names the result that may lie exactly on an operand, if any.
+  void CheckDisjoint(std::string_view in_place) const;
+
+ private:
+  struct Footprint {
+    std::string_view name;
+    uintptr_t start;
+    uintptr_t end;
+    bool written;
+  };
+
+  AnyBuffer Add(std::string_view name, AnyBuffer buffer, bool written);
+
+  std::vector<Footprint> footprints_;
+};
 
 }  // namespace bn::ffi

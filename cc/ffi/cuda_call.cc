@@ -62,7 +62,7 @@ uint8_t* CudaCall::OptionalGate(Side side) {
       CheckedData("gate", Next(side, "gate"), DataType::U8, {shape_.elements() / 8}));
 }
 
-void CudaCall::Finish() const {
+void CudaCall::Finish(std::string_view in_place) const {
   if (!optional_.empty()) {
     Reject("`optional` names buffers that are unknown or out of order: ", optional_);
   }
@@ -70,17 +70,18 @@ void CudaCall::Finish() const {
     Reject("expected ", operands_taken_, " operands and ", results_taken_, " results, got ",
            operands_.size(), " and ", results_.size());
   }
+  footprints_.CheckDisjoint(in_place);
 }
 
 AnyBuffer CudaCall::Next(Side side, std::string_view name) {
   if (side == kOperand) {
     const auto operand = operands_.get<AnyBuffer>(operands_taken_++);
     if (!operand.has_value()) Reject("the operand ", name, " is missing");
-    return *operand;
+    return footprints_.Read(name, *operand);
   }
   auto result = results_.get<AnyBuffer>(results_taken_++);
   if (!result.has_value()) Reject("the result ", name, " is missing");
-  return **result;
+  return footprints_.Write(name, **result);
 }
 
 bool CudaCall::TakeOptional(std::string_view name) {

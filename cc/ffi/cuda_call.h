@@ -29,8 +29,9 @@ class CudaCall {
   const uint8_t* OptionalMask();
   uint8_t* OptionalGate(Side side);
 
-  // Rejects a call that holds more than was taken from it.
-  void Finish() const;
+  // Rejects a call that holds more than was taken from it, or whose buffers overlap. The result
+  // `in_place` may lie exactly on an operand.
+  void Finish(std::string_view in_place) const;
 
  private:
   AnyBuffer Next(Side side, std::string_view name);
@@ -41,6 +42,7 @@ class CudaCall {
   std::string_view optional_;
   size_t operands_taken_ = 0;
   size_t results_taken_ = 0;
+  Footprints footprints_;
   AnyBuffer x_;
   cuda::Shape shape_;
   cuda::DataType type_;

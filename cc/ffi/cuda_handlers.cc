@@ -49,7 +49,7 @@ void RunForward(const cuda::Problem& problem, CudaCall& call, void* stream) {
     buffers.count = call.PerChannel(kResult, "count");
     workspace = call.Workspace();
   }
-  call.Finish();
+  call.Finish("y");
   CheckGate(buffers.gate, problem.activation);
   cuda::Forward(problem, buffers, workspace, stream);
 }
@@ -78,7 +78,7 @@ void RunBackward(const cuda::Problem& problem, CudaCall& call, void* stream) {
   buffers.dscale = call.PerChannel(reduces ? kResult : kOperand, "dscale");
   buffers.dbias = call.PerChannel(reduces ? kResult : kOperand, "dbias");
   if (reduces) workspace = call.Workspace();
-  call.Finish();
+  call.Finish("dx");
   CheckGate(buffers.gate, problem.activation);
   if (!buffers.dz && (buffers.second_dy || buffers.gate || buffers.residual)) {
     Reject("second_dy, gate and residual each need the result dz");

@@ -63,20 +63,27 @@ class Call {
   bool has_residual() const { return problem_.ops == CUDNN_BATCHNORM_OPS_BN_ADD_ACTIVATION; }
   size_t channel_bytes() const { return problem_.channels * xla::ffi::ByteWidth(stats_type()); }
 
-  void* LikeX(std::string_view name, AnyBuffer buffer) const {
-    return Aligned(name, CheckedDataLike(name, buffer, x_));
+  // Each takes an operand or a result.
+  template <typename Buffer>
+  void* LikeX(std::string_view name, Buffer buffer) {
+    return Aligned(name, CheckedDataLike(name, Noted(name, buffer), x_));
   }
 
-  void* LikeXIf(bool expected, std::string_view name, std::optional<AnyBuffer> buffer) const {
+  template <typename Buffer>
+  void* LikeXIf(bool expected, std::string_view name, std::optional<Buffer> buffer) {
     if (expected != buffer.has_value()) {
       Reject(name, expected ? " is missing, but this fusion needs it" : " is not for this fusion");
     }
     return buffer ? LikeX(name, *buffer) : nullptr;
   }
 
-  void* PerChannel(std::string_view name, AnyBuffer buffer) const {
-    return Aligned(name, CheckedData(name, buffer, stats_type(), {problem_.channels}));
+  template <typename Buffer>
+  void* PerChannel(std::string_view name, Buffer buffer) {
+    return Aligned(name, CheckedData(name, Noted(name, buffer), stats_type(), {problem_.channels}));
   }
+
+  // The result `in_place` may lie exactly on an operand.
+  void Finish(std::string_view in_place) const { footprints_.CheckDisjoint(in_place); }
 
   void* Running(AnyBuffer buffer) const {
     return Aligned("running", CheckedData("running", buffer, stats_type(), {2, problem_.channels}));
@@ -99,6 +106,11 @@ class Call {
   }
 
  private:
+  AnyBuffer Noted(std::string_view name, AnyBuffer buffer) {
+    return footprints_.Read(name, buffer);
+  }
+  AnyBuffer Noted(std::string_view name, Result buffer) { return footprints_.Write(name, *buffer); }
+
   static void* Aligned(std::string_view name, void* data) {
     CheckAlignment(name, data, kAlignment);
     return data;
@@ -110,6 +122,7 @@ class Call {
 
   AnyBuffer x_;
   cudnn::Problem problem_;
+  Footprints footprints_;
 };
 
 // Creates the handle now, so that execution neither allocates nor synchronises.
@@ -122,20 +135,21 @@ xla::ffi::Error Forward(cudaStream_t stream, int32_t device, double epsilon, std
                         AnyBuffer zeros, std::optional<AnyBuffer> residual, Result y, Result mean,
                         Result running, Result saved, Result workspace) {
   return Guarded("cudnn forward", [&] {
-    const Call call(x, epsilon, mode, fusion);
+    Call call(x, epsilon, mode, fusion);
     cudnn::ForwardBuffers buffers;
     buffers.x = call.LikeX("x", x);
     buffers.scale = call.PerChannel("scale", scale);
     buffers.bias = call.PerChannel("bias", bias);
     buffers.residual = call.LikeXIf(call.has_residual(), "residual", residual);
-    buffers.y = call.LikeX("y", *y);
-    buffers.mean = call.PerChannel("mean", *mean);
+    buffers.y = call.LikeX("y", y);
+    buffers.mean = call.PerChannel("mean", mean);
     buffers.running_variance = call.Running(*running);
     if (call.Running(zeros) != buffers.running_variance) Reject("running must alias its result");
     buffers.running_mean = static_cast<char*>(buffers.running_variance) + call.channel_bytes();
     buffers.inverse_deviation = call.InverseDeviation(*saved);
     buffers.reserve = call.Reserve(*saved);
     buffers.workspace = Call::Workspace(*workspace);
+    call.Finish("y");
     cudnn::Forward(cudnn::Handle(device, stream), call.problem(), buffers);
   });
 }
@@ -146,7 +160,7 @@ xla::ffi::Error Backward(cudaStream_t stream, int32_t device, double epsilon, st
                          std::optional<AnyBuffer> y, Result dx, Result dscale, Result dbias,
                          Result workspace, std::optional<Result> dresidual) {
   return Guarded("cudnn backward", [&] {
-    const Call call(x, epsilon, mode, fusion);
+    Call call(x, epsilon, mode, fusion);
     cudnn::BackwardBuffers buffers;
     buffers.x = call.LikeX("x", x);
     buffers.dy = call.LikeX("dy", dy);
@@ -156,12 +170,12 @@ xla::ffi::Error Backward(cudaStream_t stream, int32_t device, double epsilon, st
     buffers.inverse_deviation = call.InverseDeviation(saved);
     buffers.reserve = call.Reserve(saved);
     buffers.y = call.LikeXIf(call.has_relu(), "y", y);
-    buffers.dx = call.LikeX("dx", *dx);
-    buffers.dscale = call.PerChannel("dscale", *dscale);
-    buffers.dbias = call.PerChannel("dbias", *dbias);
+    buffers.dx = call.LikeX("dx", dx);
+    buffers.dscale = call.PerChannel("dscale", dscale);
+    buffers.dbias = call.PerChannel("dbias", dbias);
     buffers.workspace = Call::Workspace(*workspace);
-    buffers.dresidual = call.LikeXIf(call.has_residual(), "dresidual",
-                                     dresidual ? std::optional(**dresidual) : std::nullopt);
+    buffers.dresidual = call.LikeXIf(call.has_residual(), "dresidual", dresidual);
+    call.Finish("dx");
     cudnn::Backward(cudnn::Handle(device, stream), call.problem(), buffers);
   });
 }
@@ -170,14 +184,15 @@ xla::ffi::Error Inference(cudaStream_t stream, int32_t device, double epsilon, A
                           AnyBuffer scale, AnyBuffer bias, AnyBuffer mean, AnyBuffer var,
                           Result y) {
   return Guarded("cudnn inference", [&] {
-    const Call call(x, epsilon, "spatial", "none");
+    Call call(x, epsilon, "spatial", "none");
     cudnn::InferenceBuffers buffers;
     buffers.x = call.LikeX("x", x);
     buffers.scale = call.PerChannel("scale", scale);
     buffers.bias = call.PerChannel("bias", bias);
     buffers.mean = call.PerChannel("mean", mean);
     buffers.variance = call.PerChannel("var", var);
-    buffers.y = call.LikeX("y", *y);
+    buffers.y = call.LikeX("y", y);
+    call.Finish("y");
     cudnn::Inference(cudnn::Handle(device, stream), call.problem(), buffers);
   });
 }

@@ -5,12 +5,15 @@ import functools
 import math
 import operator
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn_bn import _extension, _gate
+from jax_cudnn_bn._backends import xla
+from jax_cudnn_bn._backends.custom_call import custom_call
 from jax_cudnn_bn._backends.interface import GradientSums, Inputs, Pass, Saved, Stats
 from jax_cudnn_bn._problem import Problem
 
@@ -46,7 +49,7 @@ def workspace_bytes(problem: Problem, pass_: Pass) -> int:
 def forward(problem: Problem, inputs: Inputs) -> tuple[jax.Array, Stats, Saved]:
     results = _output_names(problem) + _STATS
     out = _call(problem, "forward", _primals(inputs) | {"residual": inputs.residual}, results)
-    return out["y"], Stats(*(out[name] for name in _STATS)), _saved(problem, out)
+    return out["y"], Stats(*(out[name] for name in _STATS)), _saved(problem, inputs, out)
 
 
 def moments(problem: Problem, x: jax.Array, mask: jax.Array | None) -> Stats:
@@ -58,7 +61,7 @@ def normalise(
 ) -> tuple[jax.Array, Saved]:
     operands = _primals(inputs) | {"residual": inputs.residual, "mean": mean, "var": var}
     out = _call(problem, "normalise", operands, _output_names(problem))
-    return out["y"], _saved(problem, out)
+    return out["y"], _saved(problem, inputs, operands | out)
 
 
 def backward(
@@ -111,10 +114,11 @@ def _output_names(problem: Problem) -> tuple[str, ...]:
     return ("y", "gate") if _kernel_takes_gate(problem) else ("y",)
 
 
-def _saved(problem: Problem, out: Mapping[str, jax.Array]) -> Saved:
+def _saved(problem: Problem, inputs: Inputs, out: Mapping[str, Any]) -> Saved:
     if problem.gate_axis is None or "gate" in out:
         return Saved(out.get("gate"))
-    return Saved(_gate.pack(_gate.is_open(out["y"], problem.activation), problem.gate_axis))
+    # From x, because rounding can move y onto a kink.
+    return xla.normalise(problem, inputs, out["mean"], out["var"])[1]
 
 
 def _reduce_gradients(
@@ -157,8 +161,10 @@ def _call(
     result_types = [jax.ShapeDtypeStruct(b.kernel_shape, b.dtype) for b in buffers]
     if scratch := workspace_bytes(problem, pass_):
         result_types.append(jax.ShapeDtypeStruct((scratch,), np.uint8))
-    arrays = jax.ffi.ffi_call(f"jax_cudnn_bn_cuda_{pass_}_v1", result_types)(
-        *(_buffer(problem, name).for_kernel(array) for name, array in present.items()),
+    arrays = custom_call(
+        f"cuda_{pass_}_v1",
+        (_buffer(problem, name).for_kernel(array) for name, array in present.items()),
+        result_types,
         epsilon=np.float32(problem.epsilon),
         activation=problem.activation or "none",
         optional=" ".join(name for name in (*present, *results) if name in _OPTIONAL),

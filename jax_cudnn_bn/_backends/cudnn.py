@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_bn import _extension, _gate
+from jax_cudnn_bn import _extension
 from jax_cudnn_bn._backends import xla
 from jax_cudnn_bn._backends.cudnn_plan import Fusion, Plan, training_plan
+from jax_cudnn_bn._backends.custom_call import custom_call
 from jax_cudnn_bn._backends.interface import GradientSums, Inputs, Pass, Saved, Stats
 from jax_cudnn_bn._problem import Problem
 
@@ -52,18 +53,20 @@ def forward(problem: Problem, inputs: Inputs) -> tuple[jax.Array, Stats, Saved]:
     if inputs.residual is not None and plan.fusion == "add_relu":
         operands.append(plan.fold(inputs.residual))
     saved_bytes = plan.saved_bytes(problem.stats_dtype)
-    y, mean, running, reserve, _ = jax.ffi.ffi_call(
-        "jax_cudnn_bn_cudnn_forward_v1",
+    y, mean, running, reserve, _ = custom_call(
+        "cudnn_forward_v1",
+        operands,
         [_like(x), _like(scale), _like(running), _bytes(saved_bytes), _bytes(plan.workspace_bytes)],
-        input_output_aliases={3: 2},
-    )(*operands, **_attributes(problem, plan, fusion=plan.fusion))
+        aliases={3: 2},
+        **_attributes(problem, plan, fusion=plan.fusion),
+    )
 
     y = plan.unfold(y, problem.shape)
     stats = _stats(problem, mean, unbiased_var=running[0])
     if plan.fusion == "none":
         y, saved = _finish(problem, inputs, stats.mean, stats.var, y)
         return y, stats, saved
-    gate = None if problem.gate_axis is None else _gate.pack(y > 0, problem.gate_axis)
+    gate = xla.normalise(problem, inputs, stats.mean, stats.var)[1].gate
     return y, stats, Saved(gate, y, reserve)
 
 
@@ -83,9 +86,9 @@ def backward(
     results = [_like(x), _like(scale), _like(scale), _bytes(plan.workspace_bytes)]
     if fusion == "add_relu":
         results.append(_like(x))
-    call = jax.ffi.ffi_call("jax_cudnn_bn_cudnn_backward_v1", results)
     operands = [x, plan.fold(dy), scale, bias, stats.mean.ravel(), *state]
-    dx, dscale, dbias, _, *dz = call(*operands, **_attributes(problem, plan, fusion=fusion))
+    attributes = _attributes(problem, plan, fusion=fusion)
+    dx, dscale, dbias, _, *dz = custom_call("cudnn_backward_v1", operands, results, **attributes)
 
     dresidual = plan.unfold(dz[0], problem.shape) if dz else dy if problem.residual else None
     shape = problem.stats_shape
@@ -99,8 +102,8 @@ def normalise(
     plan = Plan(problem.dims)
     x = plan.fold(inputs.x)
     per_channel = (array.ravel() for array in (inputs.scale, inputs.bias, mean, var))
-    call = jax.ffi.ffi_call("jax_cudnn_bn_cudnn_inference_v1", _like(x))
-    y = call(x, *per_channel, epsilon=np.float64(problem.epsilon))
+    epsilon = np.float64(problem.epsilon)
+    (y,) = custom_call("cudnn_inference_v1", (x, *per_channel), [_like(x)], epsilon=epsilon)
     return _finish(problem, inputs, mean, var, plan.unfold(y, problem.shape))
 
 

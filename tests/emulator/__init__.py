@@ -27,15 +27,26 @@ _SOURCES = (
 
 
 @functools.cache
-def register():
-    """Registers the backend's custom calls for the CPU platform."""
+def _library():
     library = ctypes.CDLL(str(compiled(_SOURCES, includes=(_HERE, jax.ffi.include_dir()))))
     library.TargetName.restype = library.TakeLaunches.restype = ctypes.c_char_p
     library.TargetHandler.restype = ctypes.c_void_p
-    for index in range(library.TargetCount()):
-        handler = jax.ffi.pycapsule(library.TargetHandler(index))
-        jax.ffi.register_ffi_target(library.TargetName(index).decode(), handler, platform="cpu")
     return library
+
+
+def handlers():
+    """The address of each custom call's handler."""
+    library = _library()
+    indices = range(library.TargetCount())
+    return {library.TargetName(i).decode(): library.TargetHandler(i) for i in indices}
+
+
+@functools.cache
+def register():
+    """Registers the backend's custom calls for the CPU platform."""
+    for name, handler in handlers().items():
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+    return _library()
 
 
 @contextlib.contextmanager

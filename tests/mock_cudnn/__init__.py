@@ -25,7 +25,8 @@ def library():
 
 
 @functools.cache
-def _register():
+def handlers():
+    """The address of each custom call's handler, made fit for the CPU platform."""
     native = _extension.native()
     native.set_cudnn_paths([str(library())])
     if native.cudnn_version() != _MOCK_VERSION:
@@ -35,8 +36,15 @@ def _register():
     prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     address_of = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
     targets = {n: s for n, s in native.targets().items() if n.startswith("jax_cudnn_bn_cudnn_")}
-    for slot, (name, stages) in enumerate(targets.items()):
-        handler = on_host(slot, address_of(stages["execute"], None))
+    return {
+        name: on_host(slot, address_of(stages["execute"], None))
+        for slot, (name, stages) in enumerate(targets.items())
+    }
+
+
+@functools.cache
+def _register():
+    for name, handler in handlers().items():
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
 
 

@@ -1,0 +1,24 @@
+// Calls a handler with its first result moved onto its first operand, as XLA:CPU never does.
+#include "xla/ffi/api/c_api.h"
+
+namespace {
+
+XLA_FFI_Handler* wrapped;
+
+XLA_FFI_Error* Call(XLA_FFI_CallFrame* frame) {
+  if (frame->rets.size == 0) return wrapped(frame);  // XLA asks for the handler's metadata.
+  auto* operand = static_cast<XLA_FFI_Buffer*>(frame->args.args[0]);
+  auto* result = static_cast<XLA_FFI_Buffer*>(frame->rets.rets[0]);
+  void* const own = result->data;
+  result->data = static_cast<char*>(operand->data) + 16;
+  XLA_FFI_Error* error = wrapped(frame);
+  result->data = own;
+  return error;
+}
+
+}  // namespace
+
+extern "C" XLA_FFI_Handler* Overlapping(XLA_FFI_Handler* handler) {
+  wrapped = handler;
+  return Call;
+}
