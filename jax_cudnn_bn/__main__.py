@@ -9,11 +9,10 @@ import jax
 import numpy as np
 
 import jax_cudnn_bn as bn
-from jax_cudnn_bn import _extension, _select
-from jax_cudnn_bn._problem import Problem
+from jax_cudnn_bn._backends import BACKENDS, extension
+from jax_cudnn_bn._routing.route import platform_of
 
 _PACKAGES = ("jax-cudnn-bn", "jax", "jaxlib", "jax-cuda13-plugin", "flax", "equinox")
-_BACKENDS = ("cuda", "cudnn", "xla")
 _SHAPE = (8, 6, 6, 16)
 _TOLERANCE = 1e-4
 
@@ -26,9 +25,9 @@ def _version(package: str) -> str:
 
 
 def _extension_state() -> dict[str, str]:
-    if failure := _extension.failure():
+    if failure := extension.failure():
         return {"extension": f"not loaded, because {failure}"}
-    native = _extension.native()
+    native = extension.native()
     try:
         number = native.cudnn_version()
         cudnn = f"{number // 10000}.{number % 10000 // 100}.{number % 100}"
@@ -56,10 +55,9 @@ def _largest_error(backend: str) -> float:
 
 def _backend_state(backend: str) -> tuple[str, bool]:
     """A description, and whether it is free of faults. A backend that is absent has none."""
-    problem = Problem(_SHAPE, np.dtype(np.float32), channel_axes=(3,))
-    default_platform = _select.platform_of(jax.devices()[0])
+    default_platform = platform_of(jax.devices()[0])
     try:
-        if reason := _select.backend(backend).refusal(problem, "forward", default_platform):
+        if reason := BACKENDS[backend].absence(default_platform):
             return f"unavailable: {reason}", True
         error = _largest_error(backend)
     except Exception as failure:  # The other backends still deserve their report.
@@ -83,7 +81,7 @@ def main() -> int:
     _print("Devices", {str(device): device.device_kind for device in devices})
     _print("Settings", {name: str(value) for name, value in vars(settings).items()})
     _print("Native code", _extension_state())
-    states = {backend: _backend_state(backend) for backend in _BACKENDS}
+    states = {backend: _backend_state(backend) for backend in BACKENDS}
     _print("Backends", {backend: state for backend, (state, _) in states.items()})
     return 0 if all(sound for _, sound in states.values()) else 1
 

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_cudnn_bn import _arguments, _autodiff, _batching, _primitives  # noqa: F401 (the rules)
+from jax_cudnn_bn import _arguments
 from jax_cudnn_bn._arguments import Axis, AxisIndexGroups, AxisName
-from jax_cudnn_bn._options import STATS, only
+from jax_cudnn_bn._primitives import norm, placement
+from jax_cudnn_bn._spec.operands import STATS, only
 
 
 @jax.tree_util.register_dataclass
@@ -37,19 +38,19 @@ jax.export.register_pytree_node_serialization(
 
 
 def train(given: dict[str, Any], **options: Any) -> tuple[jax.Array, Moments]:
-    """`batch_norm_training` for the layers, which may add internal fields of `Options`."""
-    results = _primitives.training(*_arguments.prepare(given, **options))
+    """`batch_norm_training` for the layers, which may also say what its neighbours are."""
+    results = norm.training(*_arguments.prepare(given, **options))
     return results["y"], Moments(**only(results, *STATS))
 
 
-def infer(given: dict[str, Any], *, training: bool = False, **options: Any) -> jax.Array:
-    """`batch_norm_inference` for the layers. `training` marks statistics that come from x."""
-    return _primitives.inference(*_arguments.prepare(given, training=training, **options))["y"]
+def infer(given: dict[str, Any], *, frozen: bool = True, **options: Any) -> jax.Array:
+    """`batch_norm_inference` for the layers. Statistics that come from x are not `frozen`."""
+    return norm.inference(*_arguments.prepare(given, frozen=frozen, **options))["y"]
 
 
 def measure(given: dict[str, Any], **options: Any) -> Moments:
     """`moments` for the layers."""
-    return Moments(**_primitives.moments(*_arguments.prepare(given, **options)))
+    return Moments(**norm.moments(*_arguments.prepare(given, **options)))
 
 
 def batch_norm_training(
@@ -191,7 +192,7 @@ def update_running_stats(
             old.ndim < new.ndim
         ):
             raise ValueError(f"{name} must have the batch's shape {new.shape}; got {old.shape}.")
-        new, count = (_arguments.like(array, old) for array in (new, batch.count))
+        new, count = (placement.like(array, old) for array in (new, batch.count))
         wide = max(new.dtype, old.dtype, key=lambda dtype: dtype.itemsize)
         keep, take = (jnp.asarray(weight, wide) for weight in (momentum, 1 - momentum))
         blended = keep * old.astype(wide) + take * new.astype(wide)

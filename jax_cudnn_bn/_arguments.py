@@ -1,22 +1,24 @@
-"""Checks a public function's arguments, and turns them into a primitive's operands and options."""
+"""Checks a public function's arguments, and turns them into a primitive's operands and `Call`."""
 
 import math
 import numbers
 import operator
 from collections.abc import Hashable, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import InconclusiveDimensionOperation
-from jax.sharding import NamedSharding
 
-from jax_cudnn_bn import _compat, config
-from jax_cudnn_bn._options import Arrays, Options
-from jax_cudnn_bn._problem import Activation, Problem
-from jax_cudnn_bn._shards import Shards
+from jax_cudnn_bn import config
+from jax_cudnn_bn._primitives.placement import placed_like_x
+from jax_cudnn_bn._spec import activations
+from jax_cudnn_bn._spec.activations import Activation
+from jax_cudnn_bn._spec.call import Call, Neighbours, Norm, Replicas
+from jax_cudnn_bn._spec.operands import Arrays
+from jax_cudnn_bn._spec.problem import Problem
 
 Axis = int | Sequence[int] | None
 AxisName = Hashable | Sequence[Hashable] | None
@@ -37,26 +39,26 @@ def prepare(
     dtype: Any = None,
     implementation: str | None = None,
     mode: str | None = None,
-    **internal: Any,
-) -> tuple[Arrays, Options]:
-    """`given` holds the array arguments by name, and `internal` further fields of `Options`."""
+    frozen: bool = False,
+    neighbours: Neighbours | None = None,
+) -> tuple[Arrays, Call]:
+    """`given` holds the array arguments by name."""
     x = as_array("x", given["x"])
     _check_dtype("x", x.dtype, "Cast it, for example with x.astype(jnp.float32).")
     settings = config.current(implementation=implementation, mode=mode, layout=layout)
     if axis is not None and layout is not None:
         raise ValueError(f"Got both axis={axis!r} and layout={layout!r}; pass only one of them.")
     names = _axis_names(axis_name)
-    options = Options(
+    norm = Norm(
         channel_axes=_channel_axes(axis, settings.layout, x.shape, mapped=bool(names)),
         dtype=x.dtype if dtype is None else _output_dtype(dtype),
-        settings=settings,
         epsilon=_epsilon(epsilon),
         activation=_activation(activation),
-        axis_names=names,
-        axis_index_groups=_index_groups(axis_index_groups, names),
-        **internal,
+        replicas=Replicas(names, _index_groups(axis_index_groups, names)),
+        frozen=frozen,
     )
-    problem = options.problem({"x": x})
+    call = Call(norm, settings, neighbours or Neighbours())
+    problem = Problem.of(call, {"x": x})
     arrays = {"x": x}
     for name in ("scale", "bias", "mean", "var"):
         if name in given:
@@ -65,8 +67,8 @@ def prepare(
         arrays["mask"] = _mask(given["mask"], problem)
     if given.get("residual") is not None:
         arrays["residual"] = _residual(given["residual"], problem)
-        options = options.replace(residual_dtype=arrays["residual"].dtype)
-    return _placed_like_x(arrays, options), options
+        call = call.with_norm(residual_dtype=arrays["residual"].dtype)
+    return placed_like_x(arrays, call), call
 
 
 def as_array(name: str, value: Any) -> jax.Array:
@@ -141,12 +143,12 @@ def _epsilon(epsilon: Any) -> float:
 
 
 def _activation(activation: Any) -> Activation | None:
-    if activation is not None and activation not in get_args(Activation):
+    if activation is not None and activation not in tuple(activations.BY_NAME):
         raise ValueError(
             f"activation must be None, 'relu', 'relu6' or 'silu'; got {activation!r}. "
             "Apply any other function to the result."
         )
-    return activation
+    return activations.BY_NAME.get(activation)
 
 
 def _axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
@@ -191,11 +193,11 @@ def _per_channel(name: str, value: Any, problem: Problem) -> jax.Array:
     if value is None and name in ("scale", "bias"):
         return jnp.full(problem.stats_shape, name == "scale", problem.stats_dtype)
     array = floating(name, value)
-    spread = tuple(n if a in problem.channel_axes else 1 for a, n in enumerate(problem.shape))
+    spread = tuple(n if a in problem.norm.channel_axes else 1 for a, n in enumerate(problem.shape))
     if array.shape not in (problem.stats_shape, spread):
         raise ValueError(
             f"{name} must have shape {problem.stats_shape}, one value for each channel on axes "
-            f"{problem.channel_axes} of x {problem.shape}; got {array.shape}. If the channels "
+            f"{problem.norm.channel_axes} of x {problem.shape}; got {array.shape}. If the channels "
             "lie elsewhere, pass axis or layout."
         )
     return array.reshape(problem.stats_shape).astype(problem.stats_dtype)
@@ -220,41 +222,4 @@ def _residual(value: Any, problem: Problem) -> jax.Array:
             f"residual must have x's shape {problem.shape}; got {residual.shape}. "
             "Use jnp.broadcast_to if it is meant to repeat."
         )
-    # Its gradient feeds dx, so a type with less precision or range than x's would spoil that.
-    return residual if residual.dtype == problem.dtype else residual.astype(problem.stats_dtype)
-
-
-def _placed_like_x(arrays: Arrays, options: Options) -> Arrays:
-    """Gives all operands the same varying axes, and x's Explicit sharding.
-
-    The transposes of these casts carry each gradient back to its primal's type.
-    """
-    manual = jax.sharding.get_abstract_mesh().manual_axes
-    varying = {name: _compat.varying_axes(jax.typeof(array)) for name, array in arrays.items()}
-    wanted = set(options.axis_names).union(*varying.values())
-    sharding = jax.typeof(arrays["x"]).sharding
-    shards = Shards.of(options.problem(arrays), sharding.mesh, sharding.spec)
-
-    def place(name: str, array: jax.Array) -> jax.Array:
-        if sharding.mesh.explicit_axes:
-            array = resharded(array, NamedSharding(sharding.mesh, shards.spec(name)))
-        axes = tuple(axis for axis in manual if axis in wanted - varying[name])
-        return lax.pcast(array, axes, to="varying")
-
-    return {name: place(name, array) for name, array in arrays.items()}
-
-
-def resharded(array: jax.Array, target: NamedSharding) -> jax.Array:
-    current = jax.typeof(array).sharding
-    # Outside `jax.set_mesh`, an eager reshard cannot move an array onto a mesh; the lowering can.
-    left_to_lowering = current.mesh.empty and not isinstance(array, jax.core.Tracer)
-    if left_to_lowering or tuple(current.spec) == tuple(target.spec):
-        return array
-    return jax.sharding.reshard(array, target)
-
-
-def like(array: jax.Array, model: jax.Array) -> jax.Array:
-    """`array` with the axes of size 1 that `model` has, and its Explicit sharding."""
-    array = array.reshape(model.shape)
-    sharding = jax.typeof(model).sharding
-    return resharded(array, sharding) if sharding.mesh.explicit_axes else array
+    return residual.astype(problem.type_for_residual(residual.dtype))

@@ -1,17 +1,29 @@
-"""Every use of JAX's private modules and of the private state of its lowering."""
+"""Every use of JAX's private modules, and of the private state of its tracing and lowering."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax._src import config as _config
+from jax._src import core as _core
 from jax._src.dispatch import apply_primitive
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 __all__ = ["apply_primitive"]
+
+T = TypeVar("T")
+
+_WIDE_TYPES = frozenset(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
+
+# Types
 
 
 def varying_axes(aval: Any) -> frozenset[Any]:
@@ -25,6 +37,9 @@ def varying_like(array: jax.Array, model: jax.Array) -> jax.Array:
 
 def with_varying_axes(aval: Any, axes: frozenset[Any]) -> Any:
     return aval.update(manual_axis_type=jax.sharding.ManualAxisType(varying=axes))
+
+
+# Lowering
 
 
 @contextlib.contextmanager
@@ -45,6 +60,11 @@ def is_export(ctx: mlir.LoweringRuleContext) -> bool:
 
 def platform(ctx: mlir.LoweringRuleContext) -> str:
     return (ctx.platforms or ctx.module_context.platforms)[0]
+
+
+def mesh(ctx: mlir.LoweringRuleContext) -> Any:
+    """That of the enclosing `shard_map`, or an empty one."""
+    return getattr(ctx.module_context.axis_context, "mesh", AbstractMesh((), ()))
 
 
 def manual_axes(ctx: mlir.LoweringRuleContext) -> frozenset[Any]:
@@ -80,3 +100,172 @@ def with_mesh(ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> mlir.Lowerin
         context, device_assignment=(any_device(ctx),) * mesh.size, abstract_mesh=mesh
     )
     return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+
+
+# Equations
+
+
+def has_side_effects(eqn: JaxprEqn) -> bool:
+    # JAX records the use of a named axis as an effect, but it imposes no order.
+    return any(not isinstance(effect, _core.NamedAxisEffect) for effect in eqn.effects)
+
+
+@contextlib.contextmanager
+def context_of(eqn: JaxprEqn) -> Iterator[None]:
+    """The mesh and the precision under which an equation was traced."""
+    avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
+    is_wide = any(getattr(aval, "dtype", None) in _WIDE_TYPES for aval in avals)
+    with eqn.ctx.manager, jax.enable_x64(True) if is_wide else contextlib.nullcontext():
+        yield
+
+
+def in_scope_of(eqn: JaxprEqn, action: Callable[[], T]) -> T:
+    """Runs `action` with a `shard_map`'s axes bound, as tracing within its body needs."""
+    if eqn.primitive.name != "shard_map":
+        return action()
+    results = []
+    scoped = jax.shard_map(
+        lambda: results.append(action()),
+        mesh=eqn.params["mesh"],
+        in_specs=(),
+        out_specs=None,
+        axis_names=eqn.params.get("newly_manual_axes") or eqn.params["manual_axes"],
+        check_vma=eqn.params["check_vma"],
+    )
+    with eqn.ctx.manager:
+        jax.eval_shape(scoped)
+    return results[0]
+
+
+def function_name(custom_jvp: JaxprEqn) -> str:
+    return custom_jvp.params["call_jaxpr"].jaxpr.debug_info.func_name
+
+
+def custom_jvp_rule(eqn: JaxprEqn) -> tuple[Any, Sequence[Any]]:
+    """Traces the rule. Returns a jaxpr from operands and tangents, and its constants."""
+    with context_of(eqn):
+        jaxpr, constants, _ = eqn.params["jvp_jaxpr_fun"].call_wrapped(*[False] * len(eqn.invars))
+    return jaxpr, constants
+
+
+def is_plain_call(eqn: JaxprEqn) -> bool:
+    """Whether a `jit` or a checkpoint means the same as its body."""
+    # Effects on a mutable array name the variable that they act on.
+    if any(hasattr(effect, "input") or hasattr(effect, "input_index") for effect in eqn.effects):
+        return False
+    if eqn.primitive is not primitives.jit_p:
+        return True
+    shardings = (*eqn.params["in_shardings"], *eqn.params["out_shardings"])
+    layouts = (*eqn.params["in_layouts"], *eqn.params["out_layouts"])
+    return not (
+        any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+        or any(layout is not None for layout in layouts)
+        or eqn.params["compiler_options_kvs"]
+    )
+
+
+# Nested jaxprs
+
+
+def _remat3(eqn: JaxprEqn) -> Any:
+    """Under `jax_remat3`, a checkpoint's parameters are those of an object."""
+    operation = eqn.params.get("_prim")
+    return operation if type(operation).__name__ == "RematTraced" else None
+
+
+def _params(eqn: JaxprEqn) -> dict[str, Any]:
+    return (_remat3(eqn) or eqn).params
+
+
+def _with_params(eqn: JaxprEqn, params: dict[str, Any]) -> JaxprEqn:
+    operation = _remat3(eqn)
+    return eqn.replace(params={"_prim": type(operation)(**params)} if operation else params)
+
+
+def is_checkpoint(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is primitives.remat_p or _remat3(eqn) is not None
+
+
+def closed(body: Any) -> Any:
+    return body if isinstance(body, ClosedJaxpr) else ClosedJaxpr(body, ())
+
+
+def in_form_of(body: Any, jaxpr: Any) -> Any:
+    """An open jaxpr, closed over the constants of `body` if that is closed."""
+    return jaxpr if getattr(body, "jaxpr", body) is body else ClosedJaxpr(jaxpr, body.consts)
+
+
+def body_of_call(eqn: JaxprEqn) -> Any:
+    """The closed jaxpr of a `jit` or a checkpoint."""
+    return closed(_params(eqn)["jaxpr"])
+
+
+def bodies(eqn: JaxprEqn) -> list[Any]:
+    values = (p for v in _params(eqn).values() for p in (v if type(v) is tuple else [v]))
+    return [value for value in values if isinstance(value, Jaxpr | ClosedJaxpr)]
+
+
+def map_bodies(eqn: JaxprEqn, function: Callable[[Any], Any]) -> JaxprEqn:
+    def visit(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(visit, value))
+        return function(value) if isinstance(value, Jaxpr | ClosedJaxpr) else value
+
+    return _with_params(eqn, {name: visit(value) for name, value in _params(eqn).items()})
+
+
+def with_checkpoint_body(
+    eqn: JaxprEqn, eqns: list[JaxprEqn], more_inputs: list[Any], outputs: list[Any]
+) -> JaxprEqn:
+    """Changes the parameters alone. The caller adds the operands and swaps the results."""
+    params, body = dict(_params(eqn)), body_of_call(eqn).jaxpr
+    body = body.replace(
+        invars=[*body.invars, *more_inputs],
+        eqns=eqns,
+        outvars=outputs,
+        debug_info=body.debug_info.with_unknown_names(),
+    )
+    params["jaxpr"] = in_form_of(params["jaxpr"], body)
+    if isinstance(params.get("prevent_cse"), tuple):
+        params["prevent_cse"] += (True,) * len(more_inputs)
+    return _with_params(eqn, params)
+
+
+# Tracing
+
+
+def is_own_tracer(value: Any) -> bool:
+    """Whether a value belongs to the trace that is current."""
+    return isinstance(value, jax.core.Tracer) and value._trace is _core.trace_ctx.trace
+
+
+def evaluate(jaxpr: Any, constants: Sequence[Any]) -> list[Any]:
+    """`jax.core.eval_jaxpr`, with each equation in the precision that it was traced in.
+
+    Tracing turns a constant `jax.Array` into a NumPy one. A custom derivative rule is Python code
+    that can tell, so whatever may hold one gets a `jax.Array` again.
+    """
+    values = dict(zip(jaxpr.constvars, constants, strict=True))
+    last_used = _core.last_used(jaxpr)
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        operands, source = list(map(read, eqn.invars)), eqn.source_info
+        names = source_info_util.current_name_stack() + source.name_stack
+        with source_info_util.user_context(source.traceback, name_stack=names), context_of(eqn):
+            if bodies(eqn):
+                operands = list(map(_as_jax_array, operands))
+            results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+        results = results if eqn.primitive.multiple_results else [results]
+        values.update(zip(eqn.outvars, results, strict=True))
+        _core.clean_up_dead_vars(eqn, values, last_used)
+    return list(map(read, jaxpr.outvars))
+
+
+def _as_jax_array(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | numbers.Number):
+        return value
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(value)

@@ -4,17 +4,20 @@ import dataclasses
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
 
-from jax_cudnn_bn import _arguments, _autodiff, _layout, _passes, _select, config
-from jax_cudnn_bn._backends.interface import Pass
-from jax_cudnn_bn._collectives import Replicas
-from jax_cudnn_bn._options import Options, only, without
-from jax_cudnn_bn._problem import Problem
-from jax_cudnn_bn._select import Choice
-from jax_cudnn_bn._shards import Shards
+from jax_cudnn_bn import _arguments, _layers, config
+from jax_cudnn_bn._backends.cudnn_request import training_request
+from jax_cudnn_bn._routing.layout import Handover, axis_order
+from jax_cudnn_bn._routing.route import Site, Step
+from jax_cudnn_bn._routing.rules import Choice, UnsupportedError
+from jax_cudnn_bn._running import preview
+from jax_cudnn_bn._spec.call import Pass, Replicas
+from jax_cudnn_bn._spec.operands import only
+from jax_cudnn_bn._spec.problem import Problem
 
 _ARRAYS = ("scale", "bias", "mean", "var", "residual", "mask")
+_ARGUMENTS = ("axis", "layout", "epsilon", "activation", "dtype", "implementation", "mode")
+_REPLICAS = ("axis_name", "axis_index_groups")
 _SETTINGS = ("kernel_layout", "autotune", "workspace_limit", "forward_mode")
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
@@ -47,82 +50,90 @@ class Plan:
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
 
-def explain(x: Any, *, training: bool = True, platform: str | None = None, **options: Any) -> Plan:
+def explain(
+    x: Any,
+    *,
+    training: bool = True,
+    platform: str | None = None,
+    layer: bool = False,
+    **options: Any,
+) -> Plan:
     """Which backend runs each pass of a call and of its gradient, and why the others do not.
 
     Args:
       x: an array or a `jax.ShapeDtypeStruct`. Its sharding counts.
       training: whether the call is `batch_norm_training` or `batch_norm_inference`.
-      platform: "cpu", "cuda", "rocm" or "tpu"; that of JAX's default backend if None.
+      platform: "cpu", "cuda", "rocm" or "tpu"; that of JAX's default device if None.
+      layer: whether a Flax or Equinox layer makes the call, outside `fuse`.
       **options: the call's keyword arguments, and any setting. `residual=True` stands for an array
         like x. `axis_name` is taken for a mesh axis of several devices.
     """
+    known = (*_ARRAYS, *_ARGUMENTS, *_REPLICAS, *_SETTINGS)
+    for name in options.keys() - known:
+        raise TypeError(
+            f"explain got the keyword {name!r}, which is neither an argument of a call nor a "
+            f"setting.{config.suggestion(name, (*known, 'training', 'platform', 'layer'))}"
+        )
     platform = _platform(platform)
-    given = {"x": x} | only(options, *_ARRAYS)
-    if isinstance(given.get("residual"), bool) and given.pop("residual"):
-        given["residual"] = x
+    problem = _describe(x, training, layer, options)
     replicas = Replicas(() if options.get("axis_name") is None else (options["axis_name"],))
-    keywords = without(options, *_ARRAYS, *_SETTINGS, "axis_name", "axis_index_groups")
-    with config.override(**only(options, *_SETTINGS)):
-        problem, call = _describe(given, training=training, **keywords)
+    site = Site(platform, replicas=replicas)
 
-    site = _passes.Site(platform, replicas=replicas)
-    if isinstance(sharding := getattr(x, "sharding", None), NamedSharding):
-        shards = Shards.of(problem, sharding.mesh, sharding.spec)
-        site = dataclasses.replace(site, shards=shards.replicas(*problem.reduced_axes))
-
-    passes: dict[Pass, Choice] = {}
-    wanted: list[Pass] = ["forward", "backward"] if training else ["normalise", "gradient_sums"]
+    steps: list[Step] = []
     error = None
     try:
-        for pass_ in wanted[: 1 if call.settings.forward_mode else 2]:
-            passes |= _passes.plan(pass_, problem, call, site)
-    except _select.UnsupportedError as refusal:
+        first: Pass = "forward" if training else "normalise"
+        steps.extend(preview.with_gradient(first, problem, site, getattr(x, "sharding", None)))
+    except UnsupportedError as refusal:
         error = str(refusal)
     subject = (
         f"batch_norm_{'training' if training else 'inference'} of {problem.dtype}"
-        f"{list(problem.shape)}, channel axes {problem.channel_axes}, on {platform}"
+        f"{list(problem.shape)}, channel axes {problem.norm.channel_axes}, on {platform}"
     )
-    return Plan(subject, passes, _notes(problem, call, passes), error)
+    passes = {step.pass_: step.choice for step in steps}
+    return Plan(subject, passes, _notes(problem, {step.backend for step in steps}), error)
 
 
 def _platform(platform: str | None) -> str:
     if platform is None:
-        return _select.platform_of(jax.local_devices()[0])
+        return preview.default_platform()
     if platform not in (*_PLATFORMS, "gpu"):
         raise ValueError(f"platform must be None or one of {_PLATFORMS}; got {platform!r}.")
     return "cuda" if platform == "gpu" else platform
 
 
-def _describe(given: dict[str, Any], **keywords: Any) -> tuple[Problem, Options]:
+def _describe(x: Any, training: bool, layer: bool, options: dict[str, Any]) -> Problem:
+    given = {"x": x} | only(options, *_ARRAYS)
+    if isinstance(given.get("residual"), bool) and given.pop("residual"):
+        given["residual"] = x
+    keywords = only(options, *_ARGUMENTS)
+    if layer:
+        keywords["neighbours"] = _layers.neighbours("activation" in keywords or "residual" in given)
     found = []
 
     def prepare(given: dict[str, Any]) -> None:
-        arrays, options = _arguments.prepare(given, **keywords)
-        first: Pass = "forward" if options.training else "normalise"
-        options = _autodiff.for_backward(first, options.problem(arrays), options)
-        found.append((options.problem(arrays), options))
+        arrays, call = _arguments.prepare(given, frozen=not training, **keywords)
+        found.append(Problem.of(call, arrays))
 
-    jax.eval_shape(prepare, given)
+    with config.override(**only(options, *_SETTINGS)):
+        jax.eval_shape(prepare, given)
     return found[0]
 
 
-def _notes(problem: Problem, options: Options, passes: dict[Pass, Choice]) -> tuple[str, ...]:
+def _notes(problem: Problem, backends: set[str]) -> tuple[str, ...]:
     notes = []
-    backends = {choice.backend for choice in passes.values()}
-    handover = _layout.Handover.of(problem, options)
-    if backends - {"xla"} and handover.order != tuple(sorted(handover.order)):
-        notes.append(f"The kernels get x's axes in the order {handover.order}.")
-    if "cudnn" in backends and options.training:
-        cudnn: Any = _select.backend("cudnn")
-        plan = cudnn.training_plan(handover.problem)
-        notes.append(f"cuDNN runs in {plan.algorithm} mode (fusion: {plan.fusion}).")
-    if options.settings.autotune:
+    order = axis_order(problem)
+    if backends - {"xla"} and order != tuple(sorted(order)):
+        notes.append(f"The kernels get x's axes in the order {order}.")
+    if "cudnn" in backends and not problem.norm.frozen:
+        request = training_request(Handover.of(problem, "cudnn").problem)
+        notes.append(f"cuDNN runs in {request.algorithm} mode (fusion: {request.fusion}).")
+    if problem.settings.autotune:
         notes.append("This is the fixed rule's choice; autotune may replace it with a faster one.")
-    if options.settings.forward_mode:
+    if problem.settings.forward_mode:
         notes.append("Under forward_mode, all derivatives use the formula (xla).")
-    elif options.training:
-        notes.append("Higher derivatives, and those of the statistics, use the formula (xla).")
-    else:
+    elif problem.norm.frozen:
         notes.append("The input gradient and higher derivatives use the formula (xla).")
+    else:
+        notes.append("Higher derivatives, and those of the statistics, use the formula (xla).")
     return tuple(notes)

@@ -2,9 +2,9 @@
 
 import jax
 
-from jax_cudnn_bn import _extension
+from jax_cudnn_bn._backends import extension
 
 
 def export_safety_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
     """The `disabled_checks` that let `jax.export` keep this package's custom calls."""
-    return tuple(map(jax.export.DisabledSafetyCheck.custom_call, _extension.target_names()))
+    return tuple(map(jax.export.DisabledSafetyCheck.custom_call, extension.target_names()))

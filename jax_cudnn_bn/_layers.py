@@ -11,8 +11,8 @@ import numpy as np
 from jax_cudnn_bn import _api
 from jax_cudnn_bn._api import Moments
 from jax_cudnn_bn._arguments import AxisIndexGroups, AxisName
-from jax_cudnn_bn._problem import Activation
-from jax_cudnn_bn._select import UnsupportedError
+from jax_cudnn_bn._routing.rules import UnsupportedError
+from jax_cudnn_bn._spec.call import Neighbours
 
 _FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 
@@ -25,18 +25,18 @@ def result_type(*values: Any) -> np.dtype:
 
 
 @dataclasses.dataclass(frozen=True)
-class Norm:
+class Layer:
     """A layer's static options."""
 
     axis: int | Iterable[int]
     epsilon: float
-    activation: Activation | None
+    activation: str | None
     implementation: str | None
     mode: str | None
     unbiased: bool
 
     @classmethod
-    def of(cls, layer: Any, axis: int | Iterable[int], epsilon: float, mode: str | None) -> "Norm":
+    def of(cls, layer: Any, axis: int | Iterable[int], epsilon: float, mode: str | None) -> "Layer":
         return cls(axis, epsilon, layer.activation, layer.implementation, mode, layer.unbiased)
 
     def needs_original(self, *values: Any) -> bool:
@@ -108,7 +108,7 @@ class Norm:
             var, options["epsilon"] = var + self.epsilon, 0
         given = {"scale": scale, "bias": bias, "mean": mean, "var": var}
         given |= {"x": _real(x, dtype), "residual": residual, "mask": mask}
-        return _api.infer(given, training=not frozen, **options)
+        return _api.infer(given, frozen=frozen, **options)
 
     def moments(
         self,
@@ -124,7 +124,7 @@ class Norm:
             axis_name=axis_name,
             axis_index_groups=axis_index_groups,
             implementation=self.implementation,
-            beside_convolutions=True,
+            neighbours=Neighbours(convolutions=True),
         )
 
     def blend(
@@ -144,9 +144,13 @@ class Norm:
             "dtype": dtype,
             "implementation": self.implementation,
             "mode": self.mode,
-            "open_ended": self.activation is None and residual is None,
-            "beside_convolutions": True,
+            "neighbours": neighbours(self.activation is not None or residual is not None),
         }
+
+
+def neighbours(has_tail: bool) -> Neighbours:
+    """A layer that was given neither an activation nor a residual may be followed by them."""
+    return Neighbours("memory" if has_tail else "unknown", convolutions=True)
 
 
 def _real(x: Any, dtype: Any) -> jax.Array:

@@ -15,9 +15,9 @@ from typing import Any, Literal
 
 import jax
 
-from jax_cudnn_bn._problem import Mode
-
 __all__ = ["Settings", "current", "override", "reset", "update"]
+
+Mode = Literal["auto", "persistent", "spatial"]
 
 _ENV_PREFIX = "JAX_CUDNN_BN_"
 
@@ -35,7 +35,7 @@ class Settings:
     forward_mode: bool = False
 
 
-def _hint(word: object, known: Iterable[str]) -> str:
+def suggestion(word: object, known: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in known}
     close = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[close[0]]!r}?" if close else ""
@@ -49,7 +49,9 @@ def _one_of(*plain: str, **aliases: str) -> Callable[[str, Any], str]:
         if isinstance(value, str) and value.lower() in by_lower_case:
             return by_lower_case[value.lower()]
         choices = ", ".join(map(repr, spellings))
-        raise ValueError(f"{label} must be one of {choices}; got {value!r}.{_hint(value, plain)}")
+        raise ValueError(
+            f"{label} must be one of {choices}; got {value!r}.{suggestion(value, plain)}"
+        )
 
     return parse
 
@@ -89,7 +91,7 @@ def _parse(values: dict[str, Any]) -> dict[str, Any]:
     for name in values.keys() - _PARSERS.keys():
         raise ValueError(
             f"{name!r} is not a setting; the settings are {', '.join(_PARSERS)}."
-            + _hint(name, _PARSERS)
+            + suggestion(name, _PARSERS)
         )
     return {name: _PARSERS[name](name, value) for name, value in values.items()}
 
@@ -131,7 +133,7 @@ def _warn_of_misspelt_variables() -> None:
     known = [name.upper() for name in _PARSERS]
     for variable in os.environ:
         name = variable.removeprefix(_ENV_PREFIX)
-        if name != variable and name not in known and (hint := _hint(name, known)):
+        if name != variable and name not in known and (hint := suggestion(name, known)):
             warnings.warn(f"{variable} is ignored: {name!r} is not a setting.{hint}", stacklevel=2)
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn_bn import _layers
-from jax_cudnn_bn._problem import Activation, Mode
+from jax_cudnn_bn.config import Mode
 
 __all__ = ["BatchNorm"]
 
@@ -26,7 +26,7 @@ class BatchNorm(eqx.nn.BatchNorm):
     """
 
     # Static, because one more leaf would not fit the original's checkpoints.
-    activation: Activation | None = eqx.field(static=True)
+    activation: str | None = eqx.field(static=True)
     implementation: str | None = eqx.field(static=True)
     cudnn_mode: Mode | None = eqx.field(static=True)
     unbiased: bool = eqx.field(static=True)
@@ -42,7 +42,7 @@ class BatchNorm(eqx.nn.BatchNorm):
         dtype: Any = None,
         mode: Literal["ema", "batch", "legacy"] = "legacy",
         *,
-        activation: Activation | None = None,
+        activation: str | None = None,
         implementation: str | None = None,
         cudnn_mode: Mode | None = None,
         unbiased: bool = False,
@@ -74,7 +74,7 @@ class BatchNorm(eqx.nn.BatchNorm):
           inference: whether to use the running statistics alone. Overrides the attribute.
           residual: an array of x's shape.
         """
-        norm = _layers.Norm.of(self, 0, self.eps, self.cudnn_mode)
+        norm = _layers.Layer.of(self, 0, self.eps, self.cudnn_mode)
         index: Any = self.ema_state_index if self.mode == "ema" else self.batch_state_index
         mean, var = state.get(index)
         if norm.needs_original(x, mean):

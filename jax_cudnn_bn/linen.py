@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn_bn import _layers
-from jax_cudnn_bn._problem import Activation, Mode
+from jax_cudnn_bn.config import Mode
 
 __all__ = ["BatchNorm"]
 
@@ -26,7 +26,7 @@ class BatchNorm(nn.BatchNorm):
       unbiased: whether the running variance gets Bessel's correction, as in PyTorch.
     """
 
-    activation: Activation | None = dataclasses.field(default=None, kw_only=True)
+    activation: str | None = dataclasses.field(default=None, kw_only=True)
     implementation: str | None = dataclasses.field(default=None, kw_only=True)
     mode: Mode | None = dataclasses.field(default=None, kw_only=True)
     unbiased: bool = dataclasses.field(default=False, kw_only=True)
@@ -48,7 +48,7 @@ class BatchNorm(nn.BatchNorm):
           mask: broadcasts to x. False positions are left out of the batch's statistics.
           residual: an array of x's shape.
         """
-        norm = _layers.Norm.of(self, self.axis, self.epsilon, self.mode)
+        norm = _layers.Layer.of(self, self.axis, self.epsilon, self.mode)
         if norm.needs_original(x, self.dtype, self.param_dtype):
             return norm.finish(super().__call__(x, use_running_average, mask=mask), residual)
 

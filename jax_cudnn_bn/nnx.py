@@ -1,8 +1,9 @@
 """A drop-in replacement for `flax.nnx.BatchNorm`, and `fuse` for functions that mutate modules."""
 
+import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_cudnn_bn import _fuse, _layers
-from jax_cudnn_bn._problem import Activation, Mode
+from jax_cudnn_bn.config import Mode
 
 __all__ = ["BatchNorm", "fuse"]
 
@@ -36,7 +37,7 @@ class BatchNorm(nnx.BatchNorm):
         self,
         num_features: int,
         *,
-        activation: Activation | None = None,
+        activation: str | None = None,
         implementation: str | None = None,
         mode: Mode | None = None,
         unbiased: bool = False,
@@ -73,7 +74,7 @@ class BatchNorm(nnx.BatchNorm):
           mask: broadcasts to x. False positions are left out of the batch's statistics.
           residual: an array of x's shape.
         """
-        norm = _layers.Norm.of(self, self.axis, self.epsilon, self.mode)
+        norm = _layers.Layer.of(self, self.axis, self.epsilon, self.mode)
         frozen = self.use_running_average if use_running_average is None else use_running_average
         # Without a choice of statistics, Flax raises the error that explains its options.
         if frozen is None or norm.needs_original(x, self.dtype, self.param_dtype, self.mean[...]):
@@ -96,32 +97,65 @@ class BatchNorm(nnx.BatchNorm):
         return y
 
 
-def fuse(fn: Callable[P, R]) -> _fuse.Fused[P, R]:
+def fuse(fn: Callable[P, R], *, disable: str | Iterable[str] = ()) -> _fuse.Fused[P, R]:
     """`jax_cudnn_bn.fuse` for a function that mutates NNX modules.
 
     Args:
       fn: a module, a method of one, or a function that gets its modules as arguments. Changes to
         them reach the caller, as under `nnx.jit`.
-    """
-    if not callable(fn):
-        raise TypeError(f"fuse needs a function, but got fn={fn!r}. Pass it without calling it.")
-    pure = _fuse.fuse(_call_on_copies)
-    # A method's module must be passed like any other argument.
-    callee = (fn.__func__, fn.__self__) if inspect.ismethod(fn) else (fn,)
+      disable: the names of patterns to leave alone.
 
-    def fused(*args: Any, **kwargs: Any) -> Any:
-        if _holds_refs((callee, args, kwargs)):
+    Returns:
+      For a module, one of a subclass that shares all its attributes, and so has the same state.
+    """
+    if not (isinstance(fn, nnx.Module) and callable(fn)):
+        return _Fused(fn, disable)
+    is_pytree = not jax.tree_util.treedef_is_leaf(jax.tree.structure(fn))
+    module = _empty_module(type(fn), _fuse.pattern_names(disable), is_pytree)
+    object.__setattr__(module, "__dict__", vars(fn))
+    return module
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class _Fused(_fuse.Fused[P, R]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        inputs = self._inputs(args, kwargs)
+        if _holds_refs(inputs):
             # A `jax.Ref` is updated in place under any trace, and a copy would lose the update.
-            return _fuse.fuse(fn)(*args, **kwargs)
+            return super().__call__(*args, **kwargs)
+        pure = _fuse.Fused(_call_on_copies, self.disabled)
         with nnx.update_context(_CONTEXT):
-            inputs = nnx.to_tree(((*callee, *args), kwargs), ctxtag=_CONTEXT)
-            _, result = nnx.from_tree(pure(inputs), ctxtag=_CONTEXT, is_inner=False)
+            outputs = pure(nnx.to_tree(inputs, ctxtag=_CONTEXT))
+            _, result = nnx.from_tree(outputs, ctxtag=_CONTEXT, is_inner=False)
         return result
 
-    def report(*args: Any, **kwargs: Any) -> _fuse.FusionReport:
-        return pure.report(nnx.to_tree(((*callee, *args), kwargs)), context=None)
+    def report(self, *args: P.args, **kwargs: P.kwargs) -> _fuse.FusionReport:
+        pure = _fuse.Fused(_call_on_copies, self.disabled)
+        return pure.report(nnx.to_tree(self._inputs(args, kwargs)), context=None)
 
-    return _fuse.with_report(fn, fused, report)
+    def _inputs(self, args: Any, kwargs: Any) -> Any:
+        fn = self.__wrapped__
+        # A method's module must be passed like any other argument.
+        callee = (fn.__func__, fn.__self__) if inspect.ismethod(fn) else (fn,)
+        return (*callee, *args), kwargs
+
+
+def _empty_module(base: Any, disabled: frozenset[str], is_pytree: bool) -> Any:
+    return object.__new__(_fused_class(base, disabled, is_pytree))
+
+
+@functools.cache
+def _fused_class(base: Any, disabled: frozenset[str], is_pytree: bool) -> type:
+    fused = _Fused(base.__call__, disabled)
+
+    def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
+        return _empty_module, (base, disabled, is_pytree), module.__getstate__()
+
+    methods = {"__call__": fused, "__reduce_ex__": reduce, "__module__": __name__}
+    if not hasattr(base, "report"):
+        methods["report"] = lambda module, *args, **kwargs: fused.report(module, *args, **kwargs)
+    options = {} if is_pytree else {"pytree": False}
+    return type(base)(f"Fused{base.__name__}", (base,), methods, **options)
 
 
 def _call_on_copies(inputs: Any, context: str | None = _CONTEXT) -> Any:

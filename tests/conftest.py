@@ -10,7 +10,7 @@ import jax
 import pytest
 
 import jax_cudnn_bn as bn
-from jax_cudnn_bn import _extension
+from jax_cudnn_bn._backends import extension
 from tests import emulator, harness, mock_cudnn
 
 jax.config.update("jax_num_cpu_devices", harness.HOST_DEVICES)
@@ -21,6 +21,7 @@ if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests without a GPU")
     parser.addoption("--property-cases", type=int, default=30, help="random cases per backend")
+    parser.addoption("--random-programs", type=int, default=60, help="programs given to fuse")
 
 
 def pytest_configure(config):
@@ -30,8 +31,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not harness.has_gpu():
         lack = "JAX sees no NVIDIA GPU"
-    elif item.get_closest_marker("extension") and _extension.failure():
-        lack = _extension.failure()
+    elif item.get_closest_marker("extension") and extension.failure():
+        lack = extension.failure()
     else:
         return
     if item.config.getoption("--require-gpu"):

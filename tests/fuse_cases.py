@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 import jax_cudnn_bn as bn
+from jax_cudnn_bn import _compat
 from tests.layer_cases import assert_same, normal, with_gradients
 
 SHAPE = (4, 3, 8)
@@ -23,14 +24,14 @@ def equations(jaxpr):
     """Every equation, nested ones included."""
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+        for inner in _compat.bodies(eqn):
             yield from equations(inner)
 
 
-def traced_options(function, *args):
-    """The options of each batch norm in a function's jaxpr."""
+def traced_calls(function, *args):
+    """The `Call` of each batch norm in a function's jaxpr."""
     found = equations(jax.make_jaxpr(function)(*args))
-    return [eqn.params["options"] for eqn in found if eqn.primitive.name.startswith("batch_norm")]
+    return [eqn.params["call"] for eqn in found if eqn.primitive.name.startswith("batch_norm")]
 
 
 def check(function, expected, *args, tolerance=2e-5):
@@ -40,8 +41,8 @@ def check(function, expected, *args, tolerance=2e-5):
     fused = bn.fuse(function)
     # The report must tell the truth about the program.
     held = [
-        " + ".join(filter(None, [o.residual_dtype is not None and "add", o.activation]))
-        for o in traced_options(fused, *args)
+        " + ".join(filter(None, [n.has_residual and "add", n.activation and n.activation.name]))
+        for n in (call.norm for call in traced_calls(fused, *args))
     ]
     assert all(wanted in held for wanted in expected), held
     with jax.enable_checks():

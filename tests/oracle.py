@@ -14,6 +14,16 @@ def _activate(z, activation):
     }[activation]
 
 
+def name_of(activation):
+    return activation and activation.name
+
+
+def distance_to_kink(z, activation):
+    """How far each value is from a point where the slope jumps."""
+    kinks = {"relu": [0], "relu6": [0, 6]}.get(activation, [np.inf])
+    return np.min([abs(z - kink) for kink in kinks], axis=0)
+
+
 def batch_norm(arrays, cotangents=None, *, axes=(-1,), epsilon=1e-5, activation=None):
     """Results and gradients by name, and for each the size of the terms that add up to it.
 

@@ -103,7 +103,7 @@ def test_moments_are_a_frozen_pytree():
 def test_a_call_traces_to_one_equation():
     norm = functools.partial(bn.batch_norm_training, activation="relu")
     (equation,) = jax.make_jaxpr(norm)(X, ONES, ONES).eqns
-    assert equation.params["options"].activation == "relu"
+    assert equation.params["call"].norm.activation.name == "relu"
 
 
 BATCH = bn.Moments(np.float32([2, 2, 2, 2]), np.float32([3, 0, 0, 3]), np.float32([4, 1, 0, 2]))

@@ -6,8 +6,8 @@ import jax
 import pytest
 
 import jax_cudnn_bn as bn
-from jax_cudnn_bn import _autotune
 from jax_cudnn_bn._backends import cuda
+from jax_cudnn_bn._running import tuning
 from tests import harness
 from tests.reference import operands, ours, plain, step
 
@@ -21,11 +21,11 @@ class Race:
 
     def __init__(self, monkeypatch):
         self.order, self.timed, self.out_of_memory = [], [], set()
-        real_job, real_time = _autotune._job, _autotune._time
+        real_job, real_time = tuning._job, tuning._time
 
-        def job(pass_, options, site):
-            runner = functools.partial(real_job(pass_, options, site))
-            runner.settings = options.settings
+        def job(pass_, problem, site):
+            runner = functools.partial(real_job(pass_, problem, site))
+            runner.settings = problem.settings
             return runner
 
         def time(runner, arrays):
@@ -40,9 +40,9 @@ class Race:
             assert seconds > 0
             return results, [*self.order, name].index(name)
 
-        monkeypatch.setattr(_autotune, "_job", job)
-        monkeypatch.setattr(_autotune, "_time", time)
-        monkeypatch.setattr(_autotune, "_winners", {})
+        monkeypatch.setattr(tuning, "_job", job)
+        monkeypatch.setattr(tuning, "_time", time)
+        monkeypatch.setattr(tuning, "_winners", {})
 
 
 @pytest.fixture
@@ -77,8 +77,8 @@ def test_other_settings_are_tuned_anew_and_the_workspace_limit_holds(race):
 
 
 def test_candidates_that_are_wrong_or_out_of_memory_are_skipped(race, monkeypatch, caplog):
-    right = cuda.backward
-    monkeypatch.setattr(cuda, "backward", lambda *a: (2 * right(*a)[0], right(*a)[1]))
+    right = cuda.run
+    monkeypatch.setattr(cuda, "run", lambda *a: {k: 2 * v for k, v in right(*a).items()})
     race.order, race.out_of_memory = ["cuda", "cudnn", "xla"], {"cudnn", "cudnn spatial"}
     assert launches() == {}
     assert "wrong result" in caplog.text

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_cudnn_bn._backends.cudnn_plan import training_plan
-from jax_cudnn_bn._problem import Problem
+from jax_cudnn_bn._backends.cudnn_request import training_request
+from jax_cudnn_bn._spec.activations import BY_NAME
+from jax_cudnn_bn._spec.call import Norm
+from jax_cudnn_bn._spec.problem import Problem
 from tests import harness, mock_cudnn
 
 X = (40, 8, 1)
@@ -102,8 +104,10 @@ def test_the_scratch_bounds_cover_what_cudnn_asks_for(shape):
     """Offers no workspace, and reads the true sizes from the error."""
     fusions = [(None, False), ("relu", False), ("relu", True)]
     for dtype, (activation, residual) in itertools.product([jnp.bfloat16, jnp.float32], fusions):
-        problem = Problem(shape, np.dtype(dtype), (1,), activation=activation, residual=residual)
-        plan = training_plan(problem)
+        norm = Norm((1,), dtype, activation=BY_NAME.get(activation))
+        problem = Problem(norm, shape=shape, dtype=np.dtype(dtype))
+        problem = problem.with_norm(residual_dtype=dtype if residual else None)
+        plan = training_request(problem)
         full = (plan.shape, dtype)
         changes = {"fusion": plan.fusion, "workspace": ((0,), "uint8")}
         changes["saved"] = ((plan.saved_bytes(problem.stats_dtype),), "uint8")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_bn as bn
-from jax_cudnn_bn import _extension
+from jax_cudnn_bn._backends import extension
 from tests import harness, mock_cudnn
 from tests.cases import Case
 
@@ -27,7 +27,7 @@ def reload_extension(monkeypatch):
         monkeypatch.setattr(
             jax.ffi, "register_ffi_target", lambda n, *_, **__: registered.append(n)
         )
-        monkeypatch.setattr(_extension, "_state", _extension._load())
+        monkeypatch.setattr(extension, "_state", extension._load())
         jax.clear_caches()
         return registered
 
@@ -81,7 +81,7 @@ def test_a_jaxlib_with_other_ffi_headers_gets_no_handler(
 
 
 def test_a_driver_or_card_that_is_too_old(monkeypatch):
-    monkeypatch.setattr(_extension.native(), "cuda_unavailable", lambda: "the driver is too old")
+    monkeypatch.setattr(extension.native(), "cuda_unavailable", lambda: "the driver is too old")
     assert "the driver is too old" in bn.explain(X, platform="cuda", implementation="cuda").error
     assert bn.explain(X, platform="cuda").backends == {"xla"}
 
@@ -90,7 +90,7 @@ def test_without_cudnn_a_named_mode_falls_back_to_the_kernels(monkeypatch):
     def missing():
         raise RuntimeError("cuDNN was not found")
 
-    monkeypatch.setattr(_extension.native(), "cudnn_version", missing)
+    monkeypatch.setattr(extension.native(), "cudnn_version", missing)
     monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices())
     assert "cuDNN was not found" in bn.explain(X, platform="cuda", implementation="cudnn").error
     assert bn.explain(X, platform="cuda", mode="persistent").backends == {"cuda"}
@@ -98,8 +98,8 @@ def test_without_cudnn_a_named_mode_falls_back_to_the_kernels(monkeypatch):
 
 _LOAD_CUDNN = """
 import os, sys
-from jax_cudnn_bn import _extension
-native = _extension.native()
+from jax_cudnn_bn._backends import extension
+native = extension.native()
 for version in ["", "91002", "100100", "91200"]:
     os.environ["MOCK_CUDNN_VERSION"] = version
     native.set_cudnn_paths([sys.argv[1]] if version else [])

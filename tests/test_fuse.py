@@ -10,7 +10,7 @@ from jax.nn import relu, relu6, silu
 
 import jax_cudnn_bn as bn
 from tests import harness
-from tests.fuse_cases import BIAS, SCALE, R, X, absorbed, check, norm, traced_options
+from tests.fuse_cases import BIAS, SCALE, R, X, absorbed, check, norm, traced_calls
 from tests.layer_cases import assert_same, normal, strict_promotion, with_gradients
 
 BF16 = jnp.bfloat16
@@ -79,8 +79,8 @@ def test_absorbs(function, expected):
 def test_casts(function, x_dtype, expected, y_dtype):
     x = X.astype(x_dtype)
     check(function, [expected], x, R, tolerance=2e-2)
-    (options,) = traced_options(bn.fuse(function), x, R)
-    assert options.dtype == np.dtype(y_dtype)
+    (call,) = traced_calls(bn.fuse(function), x, R)
+    assert call.norm.dtype == np.dtype(y_dtype)
 
 
 def lookalike(name, value, slope):
@@ -118,10 +118,11 @@ def residual_from_statistics(x, r):
 LEFT = {
     "used twice": (used_twice, "used 2 times"),
     "added to itself": (lambda x, r: (lambda y: y + y)(norm(x)), "used 2 times"),
-    "shared sigmoid": (shared_sigmoid, "used 2 times"),
+    "shared sigmoid": (shared_sigmoid, "silu follows, and a part of it is read elsewhere"),
     "returned": (lambda x, r: norm(x), "leaves the function"),
     "inference": (lambda x, r: relu(frozen(x) + r), "it is inference"),
     "tanh": (lambda x, r: jnp.tanh(norm(x)), "tanh follows"),
+    "unknown activation": (lambda x, r: jax.nn.celu(norm(x)), "celu follows, which the kernels"),
     "maximum": (lambda x, r: jnp.maximum(norm(x), 0), "gradient at zero"),
     "broadcast": (lambda x, r: relu(norm(x) + r[:1]), "broadcasts"),
     "constant": (lambda x, r: relu(norm(x) + 1), "broadcasts"),
@@ -158,7 +159,7 @@ def two_blocks(x, r):
 
 def test_a_block_with_two_readers_gets_both_cotangents(backend):
     fused = bn.fuse(two_blocks)
-    assert [options.fanout for options in traced_options(fused, X, R)] == [2, 1]
+    assert [call.norm.copy_dtype for call in traced_calls(fused, X, R)] == [X.dtype, None]
     outcome = harness.run(with_gradients(fused), X, R)
     assert outcome.launches == dict.fromkeys(harness.fused(backend), 2)
     with bn.config.override(implementation="xla"):
@@ -228,7 +229,7 @@ def test_strict_promotion():
         check(lambda x, r: relu6(norm(x) + r), ["add + relu6"])
 
 
-def test_the_report_names_each_call():
+def test_the_report_names_each_call(kernels):
     def function(x, r):
         with jax.named_scope("first"):
             y = jax.jit(norm)(x) + r
@@ -236,8 +237,9 @@ def test_the_report_names_each_call():
 
     report = bn.fuse(function).report(X, R)
     assert (len(report.fused), len(report.left)) == (1, 1)
-    header, first, second = str(report).splitlines()
-    assert header == "1 of 2 batch norms fused"
+    header, first, passes, second, _ = str(report).splitlines()
+    assert header == "2 of 2 batch norms run on fused kernels"
+    assert passes == "    forward on cuda, backward on cuda"
     assert first == "  first [4, 3, 8]: fused add; then cos follows"
     assert "fuse_cases.py" in second and second.endswith("left: tanh follows")
 

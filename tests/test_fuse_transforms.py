@@ -13,9 +13,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_bn as bn
+from jax_cudnn_bn._fuse.graph import Graph
 from jax_cudnn_bn.linen import BatchNorm
 from tests import harness
-from tests.fuse_cases import R, X, absorbed, check, norm, traced_options
+from tests.fuse_cases import R, X, absorbed, check, norm, traced_calls
 from tests.layer_cases import assert_same, normal, with_gradients
 
 
@@ -35,6 +36,12 @@ def doubled_tangent(x, r):
 doubled_tangent.defjvp(lambda args, dargs: (block(*args), 2 * dargs[0]))
 shared_norm = jax.jit(norm)
 
+
+def downsampling(x, r):
+    y, shortcut = jax.checkpoint(lambda x: (norm(x), norm(jnp.sin(x))))(x)
+    return relu(y + shortcut)
+
+
 NESTED = {
     "jit around all": (jax.jit(block), ["add + relu"]),
     "a jit for each step": (
@@ -53,6 +60,11 @@ NESTED = {
         ["add + relu"],
     ),
     "remat of the activation": (lambda x, r: jax.checkpoint(relu)(norm(x)), ["relu"]),
+    "remat of both branches": (downsampling, ["", "add + relu"]),
+    "remats within remats": (
+        lambda x, r: relu(jax.checkpoint(jax.checkpoint(jax.jit(jax.checkpoint(norm))))(x) + r),
+        ["add + relu"],
+    ),
     "remat of something else": (lambda x, r: relu(jax.checkpoint(lambda x: -norm(x))(x)), [""]),
     "scan of a remat": (scanned(jax.checkpoint(block)), ["add + relu"]),
     "cond": (
@@ -72,6 +84,51 @@ NESTED = {
 @pytest.mark.parametrize(("function", "expected"), NESTED.values(), ids=NESTED)
 def test_fuses_through(function, expected):
     check(function, expected)
+
+
+@pytest.mark.parametrize("name", [name for name in NESTED if "remat" in name])
+def test_fuses_through_the_new_checkpoint(name):
+    # JAX reads the flag when it wraps a function, so these are wrapped again.
+    functions = {
+        "remat": lambda x, r: jax.checkpoint(block)(x, r),
+        "scan of a remat": lambda x, r: scanned(jax.checkpoint(block))(x, r),
+    }
+    function, expected = NESTED[name]
+    previous = jax.config.jax_remat3
+    jax.config.update("jax_remat3", True)
+    try:
+        check(functions.get(name, lambda x, r: function(x, r)), expected)
+    finally:
+        jax.config.update("jax_remat3", previous)
+
+
+@pytest.mark.parametrize("nesting", ["jit", "checkpoint"])
+def test_the_work_of_rewriting_grows_linearly(nesting, monkeypatch):
+    def edits(size):
+        def function(x):
+            if nesting == "checkpoint":
+                wrapped = functools.reduce(lambda f, _: jax.checkpoint(f), range(size), norm)
+                return relu(wrapped(x) + x)
+            return functools.reduce(lambda y, _: jax.jit(block)(y, y), range(size), x)
+
+        links.clear()
+        assert set(absorbed(function, X)) == {"add + relu"}
+        return len(links)
+
+    links, link = [], Graph._link
+    monkeypatch.setattr(Graph, "_link", lambda *args: links.append(link(*args)))
+    assert edits(16) <= 4.5 * edits(4)
+
+
+def test_inside_auto_axes(host_kernels):
+    def function(x, r):
+        return jax.sharding.auto_axes(block, out_sharding=P("data"))(x, r)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (AxisType.Explicit,), devices=host_kernels)):
+        args = jax.device_put((X, R), P("data"))
+        assert absorbed(function, *args) == ["add + relu"]
+        actual = jax.jit(jax.grad(lambda *a: jnp.sum(bn.fuse(function)(*a) ** 2)))(*args)
+    assert_same(actual, jax.grad(lambda *a: jnp.sum(block(*a) ** 2))(X, R), 1e-4)
 
 
 def test_a_while_loop():
@@ -142,7 +199,7 @@ def test_shard_map(host_kernels, fuse_outside, check_vma):
     sharded = jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P("data"), check_vma=check_vma)
     local = functools.partial(two_blocks, axis_name="data", implementation="cuda")
     fused = bn.fuse(sharded(local)) if fuse_outside else sharded(bn.fuse(local))
-    assert [options.activation for options in traced_options(fused, X, R)] == ["relu"] * 2
+    assert [call.norm.activation.name for call in traced_calls(fused, X, R)] == ["relu"] * 2
     outcome = harness.run(with_gradients(fused), X, R)
     assert outcome.launches == dict.fromkeys(harness.SPLIT, 2)
     assert_same(outcome.result, jax.jit(with_gradients(two_blocks))(X, R), 1e-4)
@@ -273,5 +330,5 @@ def test_a_block_before_a_mean_composes(host_kernels, transform, activation):
         mapped = jax.shard_map(local, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
         return jax.jit(with_gradients(gradient(mapped)))(X, R)
 
-    assert [options.only_use for options in traced_options(bn.fuse(pooled), X, R)] == ["sum"]
+    assert [call.neighbours.reader for call in traced_calls(bn.fuse(pooled), X, R)] == ["sum"]
     assert_same(run(bn.fuse), run(lambda function: function), 2e-4)

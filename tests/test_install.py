@@ -12,8 +12,7 @@ import pytest
 
 import jax_cudnn_bn as bn
 from jax_cudnn_bn import __main__ as self_check
-from jax_cudnn_bn import _extension
-from jax_cudnn_bn._backends import xla
+from jax_cudnn_bn._backends import extension, xla
 from tests import harness
 
 PACKAGE = importlib.resources.files("jax_cudnn_bn")
@@ -22,16 +21,16 @@ PACKAGE = importlib.resources.files("jax_cudnn_bn")
 @pytest.mark.skipif(platform.system() != "Linux", reason="the extension is built only on Linux")
 class TestExtension:
     def test_it_loaded_and_every_target_has_a_version(self):
-        assert _extension.failure() is None
-        assert len(_extension.target_names()) >= 9
-        for name in _extension.target_names():
+        assert extension.failure() is None
+        assert len(extension.target_names()) >= 9
+        for name in extension.target_names():
             assert re.fullmatch(r"jax_cudnn_bn_(cuda|cudnn)_\w+_v\d+", name)
 
     def test_the_stub_lists_what_it_exports(self):
         stub = ast.parse((PACKAGE / "_native.pyi").read_text()).body
         declared = {node.name for node in stub if isinstance(node, ast.FunctionDef)}
         declared |= {node.target.id for node in stub if isinstance(node, ast.AnnAssign)}
-        assert declared == {name for name in dir(_extension.native()) if name[0] != "_"}
+        assert declared == {name for name in dir(extension.native()) if name[0] != "_"}
         assert (PACKAGE / "py.typed").is_file()
 
     def test_importing_starts_no_backend_and_loads_no_framework_or_cuda_library(self):
@@ -44,7 +43,7 @@ class TestExtension:
             "print('', *loaded() - before, '')"
         )
         loaded = harness.output_of(harness.start_python("-c", script))
-        assert pathlib.Path(_extension.native().__file__).name in loaded
+        assert pathlib.Path(extension.native().__file__).name in loaded
         assert not re.findall(r" flax | equinox |libcudnn\.so|libcuda\.so", loaded)
 
 
@@ -76,3 +75,18 @@ def test_the_version_is_the_distributions():
     assert re.fullmatch(r"\d+\.\d+\.\d+", bn.__version__)
     for distribution in importlib.metadata.distributions(name="jax-cudnn-bn"):
         assert distribution.version == bn.__version__
+
+
+# Each may import only those after it.
+LAYERS = ["_fuse", "_primitives", "_running", "_routing", "_backends", "_spec"]
+
+
+def test_dependencies_point_one_way_and_only_one_file_reaches_into_jax():
+    root = pathlib.Path(str(PACKAGE))
+    for path in root.rglob("*.py"):
+        text, layer = path.read_text(), path.relative_to(root).parts[0]
+        private = re.findall(r"jax\._src|\.ctx\.|module_context|call_wrapped|debug_info", text)
+        assert path.name == "_compat.py" or not private, path
+        if layer in LAYERS:
+            used = set(re.findall(r"from jax_cudnn_bn(?:\.| import )(\w+)", text))
+            assert used <= {*LAYERS[LAYERS.index(layer) :], "_compat", "_version", "config"}, path

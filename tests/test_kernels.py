@@ -1,6 +1,5 @@
 """The `cuda` backend's six passes, called directly, on every kernel variant and tiling."""
 
-import dataclasses
 import re
 
 import jax
@@ -9,9 +8,10 @@ import numpy as np
 import pytest
 
 from jax_cudnn_bn._backends import cuda
-from jax_cudnn_bn._backends.interface import Inputs
-from jax_cudnn_bn._problem import Problem
-from tests import emulator
+from jax_cudnn_bn._spec import activations, operands
+from jax_cudnn_bn._spec.call import Call, Norm
+from jax_cudnn_bn._spec.problem import Problem
+from tests import emulator, oracle
 
 # (groups, outer, channels, inner)
 SHAPES = {
@@ -53,108 +53,68 @@ def kernels():
         emulator.register()
 
 
-def expected(problem, inputs, dys):
-    x, scale, bias = (np.asarray(a, np.float64) for a in inputs[:3])
-    scale, bias = scale[:, None, :, None], bias[:, None, :, None]
-    counted = np.broadcast_to(True if inputs.mask is None else inputs.mask, x.shape)
-    readable = np.isfinite(x)
-    x = np.where(readable, x, 0)
-    total = lambda a: a.sum((1, 3), keepdims=True)  # noqa: E731
-    size = total(counted)
-    mean = total(x * counted) / size.clip(1)
-    var = total((x - mean) ** 2 * counted) / size.clip(1)
-    root = np.sqrt(var + problem.epsilon)
-    x_hat = (x - mean) / root
-    z = scale * x_hat + bias + (inputs.residual.astype(np.float64) if problem.residual else 0)
-    sigmoid = 0.5 + 0.5 * np.tanh(z / 2)
-    y, slope = {
-        None: (z, 1),
-        "relu": (z.clip(0), z > 0),
-        "relu6": (z.clip(0, 6), (z > 0) & (z < 6)),
-        "silu": (z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))),
-    }[problem.activation]
-    dz = slope * sum(dy.astype(np.float64) for dy in dys)
-    dscale, dbias = total(dz * x_hat), total(dz)
-    dx = readable * scale / root * (dz - counted * (dbias + x_hat * dscale) / size.clip(1))
-    want = {
-        "y": y,
-        "mean": mean,
-        "var": var,
-        "size": size,
-        "dx": dx,
-        "dscale": dscale,
-        "dbias": dbias,
-    }
-    return want | ({"dresidual": dz} if problem.residual else {}), z
+def expected(problem, arrays):
+    """The oracle's values, group by group."""
+    norm, arrays = problem.norm, dict(arrays)
+    dy = sum(arrays.pop(name).astype(np.float64) for name in operands.COTANGENTS if name in arrays)
+    options = {"axes": (1,), "epsilon": norm.epsilon, "activation": oracle.name_of(norm.activation)}
+    groups = [
+        oracle.batch_norm({name: a[i] for name, a in arrays.items()}, {"y": dy[i]}, **options)[0]
+        for i in range(problem.shape[0])
+    ]
+    return {name: np.stack([group[name] for group in groups]) for name in groups[0]}
 
 
-def fused(problem, inputs, dys):
-    y, stats, saved = cuda.forward(problem, inputs)
-    dx, sums = cuda.backward(problem, for_backward(problem, inputs), stats, saved, dys)
-    return dict(y=y, dx=dx, **stats._asdict(), **sums._asdict())
+def fused(problem, arrays):
+    results = cuda.run("forward", problem, arrays)
+    return results | cuda.run("backward", problem, operands.for_backward(problem, arrays, results))
 
 
-def split(problem, inputs, dys):
-    stats = cuda.moments(problem, inputs.x, inputs.mask)
-    y, saved = cuda.normalise(problem, inputs, stats.mean, stats.var)
-    inputs = for_backward(problem, inputs)
-    sums = cuda.gradient_sums(problem, inputs, stats.mean, stats.var, saved, dys)
-    scaled = sums._replace(dscale=sums.dscale * inputs.scale, dbias=sums.dbias * inputs.scale)
-    dx = cuda.input_gradient(problem, inputs, stats, scaled, dys)
-    return dict(y=y, dx=dx, **stats._asdict(), **sums._asdict())
-
-
-def for_backward(problem, inputs):
-    return inputs if problem.activation == "silu" else inputs._replace(residual=None)
+def split(problem, arrays):
+    results = cuda.run("moments", problem.bare(problem.dtype), arrays)
+    results |= cuda.run("normalise", problem, arrays | results)
+    saved = operands.for_backward(problem, arrays, results)
+    sums = cuda.run("gradient_sums", problem, saved)
+    scaled = {name: sums[name] * arrays["scale"] for name in operands.SUMS}
+    return results | sums | cuda.run("input_gradient", problem, saved | sums | scaled)
 
 
 def draw(shape, dtype, activation, residual, masked, cotangents):
     rng = np.random.default_rng(0)
-    groups, outer, channels, inner = shape
-    tensor = lambda: rng.normal(size=shape).astype(dtype)  # noqa: E731
-    x = (3 * rng.normal(size=shape) + 5 * rng.normal(size=(groups, 1, channels, 1))).astype(dtype)
-    mask = rng.random((groups, outer, 1, inner)) < 0.7 if masked else None
+    groups, _, channels, inner = shape
+    shape = shape if inner > 1 else shape[:3]  # Channels-last input has its gate along them.
+    norm = Norm((2,), dtype, 1e-3, 1, activations.BY_NAME.get(activation))
+    call = Call(norm).with_norm(
+        residual_dtype=dtype if residual else None, copy_dtype=dtype if cotangents == 2 else None
+    )
+    call = call.with_saved(gate_axis=len(shape) - 1 if call.norm.has_gate else None)
+    x = 3 * rng.normal(size=shape) + 5 * rng.normal(size=(groups, 1, channels, 1)[: len(shape)])
+    arrays = {"x": x.astype(dtype)}
     if masked:
-        x[~mask & (rng.random(shape) < 0.1)] = np.nan
-    scale, bias = (2 * rng.normal(size=(2, groups, channels))).astype(np.float32)
-    problem = Problem(shape, x.dtype, (2,), 1, 1e-3, activation, residual)
-    gated = residual and activation in ("relu", "relu6")
-    problem = dataclasses.replace(
-        problem, mask_shape=mask.shape if masked else None, gate_axis=3 if gated else None
-    )
-    inputs = Inputs(x, scale, bias, tensor() if residual else None, mask)
-    dys = [tensor() for _ in range(cotangents)]
+        arrays["mask"] = rng.random((*shape[:2], 1, *shape[3:])) < 0.7
+        arrays["x"][~arrays["mask"] & (rng.random(shape) < 0.1)] = np.nan
+    arrays["scale"], arrays["bias"] = (2 * rng.normal(size=(2, groups, channels))).astype("f4")
+    problem = Problem.of(call, arrays)
+    for name in ["residual"] * residual + [*operands.COTANGENTS[:cotangents]]:
+        arrays[name] = rng.normal(size=shape).astype(operands.type_of(name, problem).dtype)
     # Next to a kink, rounding decides the slope.
-    z = expected(problem, inputs, dys)[1]
-    for dy in dys:
-        dy[(abs(z) < 1e-4) | (abs(z - 6) < 1e-4)] = 0
-    return problem, inputs, tuple(dys)
-
-
-def without_unit_inner(problem, inputs, dys):
-    """Channels-last input has its gate along the channels."""
-    drop = lambda a: a[..., 0] if a.ndim == 4 else a  # noqa: E731
-    problem = dataclasses.replace(
-        problem,
-        shape=problem.shape[:3],
-        mask_shape=problem.mask_shape and problem.mask_shape[:3],
-        gate_axis=problem.gate_axis and 2,
-    )
-    return problem, *jax.tree.map(drop, (inputs, dys))
+    is_near = oracle.distance_to_kink(expected(problem, arrays)["z"], activation) < 1e-4
+    for name in operands.COTANGENTS[:cotangents]:
+        arrays[name][is_near] = 0
+    return problem, arrays
 
 
 def check(shape, dtype, *epilogue):
-    case = draw(shape, jnp.dtype(dtype), *epilogue)
-    want = expected(*case)[0]
-    problem, inputs, dys = without_unit_inner(*case) if shape[3] == 1 else case
+    problem, arrays = draw(shape, jnp.dtype(dtype), *epilogue)
+    want = expected(problem, arrays)
     # With one row dx is zero, and only the fused kernel cancels its terms exactly.
-    uncancelled = np.abs(inputs.scale).max() / problem.epsilon**0.5 * (shape == SHAPES["one row"])
-    for passes, dx_floor in ((fused, 0), (split, uncancelled)):
-        got = jax.block_until_ready(jax.jit(passes, static_argnums=0)(problem, inputs, dys))
-        for key, value in want.items():
-            tolerance = TOLERANCE["float32" if key in ("mean", "var", "size") else dtype]
-            error = np.linalg.norm(np.asarray(got[key], np.float64).reshape(value.shape) - value)
-            assert error <= tolerance * (np.linalg.norm(value) + dx_floor * (key == "dx")), key
+    uncancelled = np.abs(arrays["scale"]).max() / problem.norm.epsilon**0.5
+    for passes, dx_floor in ((fused, 0), (split, uncancelled * (shape == SHAPES["one row"]))):
+        got = jax.block_until_ready(jax.jit(passes, static_argnums=0)(problem, arrays))
+        for key in ["y", *operands.STATS, *operands.result_names("backward", problem)]:
+            tolerance = TOLERANCE["float32" if key in operands.STATS else dtype]
+            error = np.linalg.norm(np.asarray(got[key], np.float64) - want[key])
+            assert error <= tolerance * (np.linalg.norm(want[key]) + dx_floor * (key == "dx")), key
 
 
 @pytest.mark.parametrize(("name", "dtype", "activation", "residual", "masked", "count"), CASES)
@@ -252,8 +212,8 @@ def test_a_malformed_call_is_an_error_and_the_next_call_works(change, message):
 @pytest.mark.gpu
 def test_a_cuda_graph_replays_the_kernels_on_new_buffers(tmp_path):
     # Large enough for teams of blocks, and so for cooperative launches.
-    problem, inputs, dys = draw((1, 40_000, 64, 1), jnp.dtype("float32"), "relu", False, False, 1)
-    lowered = jax.jit(lambda inputs: fused(problem, inputs, dys)).lower(inputs)
+    problem, arrays = draw((1, 40_000, 64, 1), jnp.dtype("float32"), "relu", False, False, 1)
+    lowered = jax.jit(lambda arrays: fused(problem, arrays)).lower(arrays)
     graphed = lowered.compile({"xla_gpu_graph_min_graph_size": 1, "xla_dump_to": str(tmp_path)})
     direct = lowered.compile({"xla_gpu_enable_command_buffer": ""})
     (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
@@ -262,7 +222,7 @@ def test_a_cuda_graph_replays_the_kernels_on_new_buffers(tmp_path):
     assert len(re.findall(r"^\s+\d+: kCustomCall", inside, re.MULTILINE)) == 2
 
     # Earlier results stay alive, so that each replay gets other addresses.
-    batches = [jax.device_put(inputs._replace(x=inputs.x * step)) for step in range(1, 6)]
+    batches = [jax.device_put(arrays | {"x": arrays["x"] * step}) for step in range(1, 6)]
     replays = [graphed(batch) for batch in batches]
     for batch, replay in zip(batches, replays, strict=True):
         jax.tree.map(np.testing.assert_array_equal, replay, direct(batch))

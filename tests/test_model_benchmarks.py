@@ -8,7 +8,7 @@ from benchmarks import equal_training
 from benchmarks.models import __main__ as command
 from benchmarks.models import results
 from benchmarks.models.case import Case, Data
-from tests.fuse_cases import traced_options
+from tests.fuse_cases import traced_calls
 
 
 @pytest.mark.parametrize(
@@ -22,14 +22,14 @@ def test_every_activation_and_shortcut_is_fused(name, activations, residuals):
 
     def calls(model):
         images = jax.ShapeDtypeStruct(model.image_shape(2, 32), jax.numpy.bfloat16)
-        return traced_options(lambda *a: model.apply(*a, True), model.params, model.stats, images)
+        return traced_calls(lambda *a: model.apply(*a, True), model.params, model.stats, images)
 
     found = calls(fused)
     assert not calls(original)
-    assert sum(options.activation is not None for options in found) == activations
-    assert sum(options.residual_dtype is not None for options in found) == residuals
-    assert not any(options.open_ended for options in found)
-    assert found[-1].only_use == "sum"
+    assert sum(call.norm.activation is not None for call in found) == activations
+    assert sum(call.norm.has_residual for call in found) == residuals
+    assert not any(call.neighbours.reader == "unknown" for call in found)
+    assert found[-1].neighbours.reader == "sum"
 
 
 def test_a_failed_or_wrong_variant_is_reported():

@@ -1,8 +1,12 @@
 """The NNX layer against Flax's own, and `fuse` for functions that mutate modules."""
 
+import copy
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -189,6 +193,40 @@ def test_the_report_changes_no_state():
     (call,) = fuse(block).report(X).calls
     assert call.absorbed == ("add", "relu")
     jax.tree.map(np.testing.assert_array_equal, nnx.state(block, nnx.BatchStat), before)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, nnx.clone, lambda m: pickle.loads(pickle.dumps(m))]
+)
+def test_a_copy_of_a_fused_module_has_its_own_state(clone):
+    layer = BatchNorm(8, momentum=0.0, rngs=nnx.Rngs(0))
+    twin = clone(fuse(layer))
+    twin(X)
+    assert not layer.mean[...].any()
+    harness.assert_close(twin.mean[...], X.mean((0, 1, 2)))
+    assert len(twin.report(X).calls) == 1
+
+
+def test_a_fused_module_trains_and_evaluates_like_the_module():
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: jnp.mean(model(X) ** 2))(model))
+
+    outcomes = []
+    for model in fuse(Block()), Block():
+        step(model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param))
+        model.eval()
+        outcomes.append((model(X), nnx.state(model, nnx.Not(nnx.RngState))))
+    assert jax.tree.structure(outcomes[0]) == jax.tree.structure(outcomes[1])
+    assert_same(*outcomes, 1e-4)
+
+
+def test_a_fused_module_follows_the_original():
+    layer = BatchNorm(8, rngs=nnx.Rngs(0))
+    fused = fuse(layer)
+    layer.eval()
+    assert isinstance(fused, BatchNorm)
+    assert_same(fused(X), X, 1e-4)
 
 
 def test_a_lost_update_is_refused():

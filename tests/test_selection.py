@@ -12,6 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_bn as bn
 from jax_cudnn_bn import _api
+from jax_cudnn_bn._spec.call import Neighbours
+from jax_cudnn_bn.linen import BatchNorm
 from tests import harness
 
 pytestmark = pytest.mark.extension
@@ -80,8 +82,20 @@ def test_float64_goes_to_xla():
 
 
 def test_a_layer_with_no_activation_takes_only_the_moments_kernel():
-    text = lowered(lambda x, s: _api.train({"x": x, "scale": s, "bias": None}, open_ended=True)[0])
+    layer = BatchNorm(False, dtype=X.dtype)
+    text = lowered(lambda x, _: layer.init_with_output(jax.random.key(0), x)[0])
     assert harness.launches(text) == {"cuda_moments": 1}
+    plan = bn.explain(X, platform="cuda", layer=True)
+    assert [name for name, choice in plan.passes.items() if choice.backend != "xla"] == ["moments"]
+    assert bn.explain(X, platform="cuda", layer=True, activation="relu").backends == {"cuda"}
+
+
+@pytest.mark.parametrize(
+    ("keyword", "hint"), [("activaton", "Did you mean 'activation'"), ("neighbours", "neither")]
+)
+def test_explain_refuses_a_keyword_that_no_call_takes(keyword, hint):
+    with pytest.raises(TypeError, match=f"explain got the keyword '{keyword}'.*{hint}"):
+        bn.explain(X, **{keyword: None})
 
 
 @pytest.mark.parametrize("implementation", ["cuda", "cudnn"])
@@ -106,7 +120,9 @@ def test_attributes_describe_the_problem(implementation):
 )
 def test_kernel_layout_orders_the_kernels_axes(kernel_layout, beside_convolutions, axis, dims):
     def measure(x):
-        return _api.measure({"x": x}, axis=axis, beside_convolutions=beside_convolutions)
+        return _api.measure(
+            {"x": x}, axis=axis, neighbours=Neighbours(convolutions=beside_convolutions)
+        )
 
     with bn.config.override(kernel_layout=kernel_layout):
         assert f"(tensor<{dims}xbf16>) -> (" in harness.lowered_for_cuda(measure, X)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jax_cudnn_bn as bn
-from jax_cudnn_bn import _arguments, _primitives
+from jax_cudnn_bn import _arguments
+from jax_cudnn_bn._primitives.norm import training
 from tests import harness
 from tests.reference import loss_of, operands, ours, plain, step
 
@@ -171,8 +172,9 @@ def test_two_uses_of_y_reach_backward_as_two_cotangents(backend, with_residual):
     def twice(x, scale, bias, residual):
         given = {"x": x, "scale": scale, "bias": bias, "residual": residual}
         given["residual"] = residual if with_residual else None
-        results = _primitives.training(*_arguments.prepare(given, activation="relu", fanout=2))
-        return results["y"] + jnp.sin(results["y2"]), results["mean"], results["var"]
+        arrays, call = _arguments.prepare(given, activation="relu")
+        results = training(arrays, call.with_norm(copy_dtype=x.dtype))
+        return results["y"] + jnp.sin(results["copy"]), results["mean"], results["var"]
 
     def once(x, scale, bias, residual):
         y, *stats = plain(x, scale, bias, residual * with_residual)

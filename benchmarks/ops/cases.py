@@ -4,8 +4,6 @@ import dataclasses
 import math
 from typing import Literal
 
-from jax_cudnn_bn._problem import Activation
-
 ENSEMBLE = 8
 _SHORT_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 
@@ -23,7 +21,7 @@ class Case:
 
     shape: tuple[int, ...]
     dtype: str = "bfloat16"
-    activation: Activation | None = "relu"
+    activation: str | None = "relu"
     residual: bool = False
     channels_first: bool = False
     layers: int = 1

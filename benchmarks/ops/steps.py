@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import jax_cudnn_bn as bn
 from benchmarks.ops.cases import Case
 from benchmarks.ops.data import ACTIVATIONS, EPSILON, MOMENTUM, Batch, Primals, Results
+from jax_cudnn_bn import _arguments
 from jax_cudnn_bn._backends import cuda
-from jax_cudnn_bn._backends.interface import Inputs
-from jax_cudnn_bn._problem import Problem
+from jax_cudnn_bn._routing import route
+from jax_cudnn_bn._spec import operands
+from jax_cudnn_bn._spec.problem import Problem
 
 Running = tuple[jax.Array, jax.Array]
 Layer = Callable[[Case, Primals, Running, jax.Array | None], tuple[jax.Array, Running]]
@@ -71,29 +73,21 @@ def _split_step(case: Case, batch: Batch) -> tuple[Results, Running]:
     """The four kernels that synchronised statistics use, without the collectives between them."""
     if case.vmap or case.masked:
         raise NotImplementedError("the split kernels are timed on plain layers only")
-    x, scale, bias, residual = batch.primals
-    has_gate = case.residual and case.activation in ("relu", "relu6")
-    problem = Problem(
-        x.shape,
-        x.dtype,
-        (case.axis,),
-        epsilon=EPSILON,
-        activation=case.activation,
-        residual=case.residual,
-        gate_axis=case.axis if has_gate else None,
-    )
-    stats = cuda.moments(problem, x, None)
-    y, saved = cuda.normalise(problem, Inputs(x, scale, bias, residual), stats.mean, stats.var)
-    running = bn.update_running_stats(*batch.running, bn.Moments(*stats), momentum=MOMENTUM)
+    options = {"axis": case.axis, "epsilon": EPSILON, "activation": case.activation}
+    given, call = _arguments.prepare(batch.primals._asdict(), **options)
+    problem = route.for_backward("forward", Problem.of(call, given))
+    stats = cuda.run("moments", problem.bare(problem.dtype), given)
+    results = stats | cuda.run("normalise", problem, given | stats)
+    running = bn.update_running_stats(*batch.running, bn.Moments(**stats), momentum=MOMENTUM)
 
-    y, dy = jax.lax.optimization_barrier((y, batch.dy))
-    inputs = Inputs(x, scale, bias, residual if case.activation == "silu" else None)
-    sums = cuda.gradient_sums(problem, inputs, stats.mean, stats.var, saved, (dy,))
+    y, dy = jax.lax.optimization_barrier((results["y"], batch.dy))
+    saved = operands.for_backward(problem, given, results) | {"dy": dy}
+    sums = cuda.run("gradient_sums", problem, saved)
     # One array, as for the collective.
-    dscale, dbias = jnp.stack([sums.dscale, sums.dbias]) * scale
-    scaled = sums._replace(dscale=dscale, dbias=dbias)
-    dx = cuda.input_gradient(problem, inputs, stats, scaled, (dy,))
-    return Results(y, Primals(dx, sums.dscale, sums.dbias, sums.dresidual)), running
+    dscale, dbias = jnp.stack([sums["dscale"], sums["dbias"]]) * given["scale"]
+    scaled = sums | {"dscale": dscale, "dbias": dbias}
+    dx = cuda.run("input_gradient", problem, saved | scaled)["dx"]
+    return Results(y, Primals(dx, sums["dscale"], sums["dbias"], sums.get("dresidual"))), running
 
 
 def _axes(case: Case) -> dict:

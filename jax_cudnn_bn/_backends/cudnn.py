@@ -1,133 +1,133 @@
-"""cuDNN's batch-norm calls. Whatever they cannot fuse is applied around them."""
+"""cuDNN's batch-norm calls."""
 
-import dataclasses
 import math
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_bn import _extension
-from jax_cudnn_bn._backends import xla
-from jax_cudnn_bn._backends.cudnn_plan import Fusion, Plan, training_plan
+from jax_cudnn_bn._backends import extension, xla
+from jax_cudnn_bn._backends.cudnn_request import Request, training_request
 from jax_cudnn_bn._backends.custom_call import custom_call
-from jax_cudnn_bn._backends.interface import GradientSums, Inputs, Pass, Saved, Stats
-from jax_cudnn_bn._problem import Problem
+from jax_cudnn_bn._spec.call import Pass
+from jax_cudnn_bn._spec.operands import Arrays
+from jax_cudnn_bn._spec.problem import Problem
 
 _MAX_ELEMENTS = 2**31 - 1
-_NO_SPLIT = "cuDNN cannot stop between the statistics and their use"
 
 
-def refusal(problem: Problem, pass_: Pass, platform: str) -> str | None:
-    if reason := _extension.refusal(platform):
+def absence(platform: str) -> str | None:
+    if reason := extension.absence(platform):
         return reason
+    if _local_gpus():
+        try:
+            extension.native().cudnn_version()
+        except RuntimeError as error:
+            return str(error)
+    return None
+
+
+def refusal(pass_: Pass, problem: Problem) -> str | None:
     if pass_ not in ("forward", "backward", "normalise"):
-        return _NO_SPLIT
+        return "cuDNN cannot stop between the statistics and their use"
     if problem.mask_shape is not None:
         return "cuDNN takes no mask"
-    if problem.dtype not in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64):
-        return f"cuDNN takes float16, bfloat16, float32 or float64, not {problem.dtype}"
     elements = math.prod(problem.shape)
     if isinstance(elements, int) and not 0 < elements <= _MAX_ELEMENTS:
         return f"cuDNN takes 1 to 2^31 - 1 elements, not {elements}"
-    return _machine_refusal(problem.dtype)
+    if problem.dtype == jnp.bfloat16:
+        capability = min((float(gpu.compute_capability) for gpu in _local_gpus()), default=8)
+        if capability < 8:
+            return f"cuDNN needs compute capability 8.0 for bfloat16, and this GPU has {capability}"
+    return None
 
 
-def workspace_bytes(problem: Problem, pass_: Pass) -> int:
-    return 0 if pass_ == "normalise" else training_plan(problem).workspace_bytes
+def takes_mixed_types(problem: Problem) -> bool:
+    return False
+
+
+def fuses(pass_: Pass, problem: Problem) -> bool:
+    """A fused backward pass reads the ReLU's bits from the reserve."""
+    is_able = pass_ == "forward" or (pass_ == "backward" and problem.saved.reserve_bytes > 0)
+    return is_able and training_request(problem).fusion != "none"
+
+
+def workspace_bytes(pass_: Pass, problem: Problem) -> int:
+    return 0 if pass_ == "normalise" else training_request(problem).workspace_bytes
 
 
 def reserve_bytes(problem: Problem) -> int:
-    """The size of `Saved.reserve`. Zero if backward needs neither it nor `Saved.y`."""
-    plan = training_plan(problem)
-    return 0 if plan.fusion == "none" else plan.saved_bytes(problem.stats_dtype)
+    request = training_request(problem)
+    return 0 if request.fusion == "none" else request.saved_bytes(problem.stats_dtype)
 
 
-def forward(problem: Problem, inputs: Inputs) -> tuple[jax.Array, Stats, Saved]:
-    plan = training_plan(problem)
-    x, scale, bias = plan.fold(inputs.x), inputs.scale.ravel(), inputs.bias.ravel()
+def run(pass_: Pass, problem: Problem, arrays: Arrays) -> Arrays:
+    passes = {"forward": _forward, "backward": _backward, "normalise": _normalise}
+    return passes[pass_](problem, arrays)
+
+
+def _forward(problem: Problem, arrays: Arrays) -> Arrays:
+    request = training_request(problem)
+    x, scale, bias = request.fold(arrays["x"]), arrays["scale"].ravel(), arrays["bias"].ravel()
     # cuDNN blends the variance into a running one, which must therefore start out finite.
-    running = jnp.zeros((2, plan.channels), problem.stats_dtype)
+    running = jnp.zeros((2, request.channels), problem.stats_dtype)
     operands = [x, scale, bias, running]
-    if inputs.residual is not None and plan.fusion == "add_relu":
-        operands.append(plan.fold(inputs.residual))
-    saved_bytes = plan.saved_bytes(problem.stats_dtype)
+    if request.fusion == "add_relu":
+        operands.append(request.fold(arrays["residual"]))
+    scratch = _bytes(request.saved_bytes(problem.stats_dtype)), _bytes(request.workspace_bytes)
     y, mean, running, reserve, _ = custom_call(
         "cudnn_forward_v1",
         operands,
-        [_like(x), _like(scale), _like(running), _bytes(saved_bytes), _bytes(plan.workspace_bytes)],
+        [_like(x), _like(scale), _like(running), *scratch],
         aliases={3: 2},
-        **_attributes(problem, plan, fusion=plan.fusion),
+        **_attributes(problem, request),
     )
-
-    y = plan.unfold(y, problem.shape)
-    stats = _stats(problem, mean, unbiased_var=running[0])
-    if plan.fusion == "none":
-        y, saved = _finish(problem, inputs, stats.mean, stats.var, y)
-        return y, stats, saved
-    gate = xla.normalise(problem, inputs, stats.mean, stats.var)[1].gate
-    return y, stats, Saved(gate, y, reserve)
+    results = {"y": request.unfold(y, problem.shape)} | _stats(problem, mean, running[0])
+    if problem.saved.reserve_bytes:
+        results["reserve"] = reserve
+    return results | xla.packed_gate(problem, arrays | results)
 
 
-def backward(
-    problem: Problem, inputs: Inputs, stats: Stats, saved: Saved, dys: tuple[jax.Array, ...]
-) -> tuple[jax.Array, GradientSums]:
-    plan = training_plan(problem)
-    fusion: Fusion
-    if saved.reserve is not None and saved.y is not None and plan.fusion != "none":
-        fusion, state = plan.fusion, [saved.reserve, plan.fold(saved.y)]
-        dy = sum(dys[1:], dys[0])
+def _backward(problem: Problem, arrays: Arrays) -> Arrays:
+    request = training_request(problem)
+    x, scale, bias = request.fold(arrays["x"]), arrays["scale"].ravel(), arrays["bias"].ravel()
+    dy = arrays["dy"] + arrays["dcopy"] if "dcopy" in arrays else arrays["dy"]
+    if request.fusion == "none":
+        state = [xla.inverse_deviation(problem, arrays["var"]).ravel()]
     else:
-        fusion, state = "none", [xla.inverse_deviation(problem, stats.var).ravel()]
-        dy = _through_activation(problem, inputs, stats, saved, dys)
+        state = [arrays["reserve"], request.fold(arrays["y"])]
+    types = [_like(x), _like(scale), _like(scale), _bytes(request.workspace_bytes)]
+    dx, dscale, dbias, _, *dz = custom_call(
+        "cudnn_backward_v1",
+        [x, request.fold(dy), scale, bias, arrays["mean"].ravel(), *state],
+        types + [_like(x)] * (request.fusion == "add_relu"),
+        **_attributes(problem, request),
+    )
+    results = {
+        "dx": request.unfold(dx, problem.shape),
+        "dscale": dscale.reshape(problem.stats_shape),
+        "dbias": dbias.reshape(problem.stats_shape),
+    }
+    return results | {"dresidual": request.unfold(dz[0], problem.shape)} if dz else results
 
-    x, scale, bias = plan.fold(inputs.x), inputs.scale.ravel(), inputs.bias.ravel()
-    results = [_like(x), _like(scale), _like(scale), _bytes(plan.workspace_bytes)]
-    if fusion == "add_relu":
-        results.append(_like(x))
-    operands = [x, plan.fold(dy), scale, bias, stats.mean.ravel(), *state]
-    attributes = _attributes(problem, plan, fusion=fusion)
-    dx, dscale, dbias, _, *dz = custom_call("cudnn_backward_v1", operands, results, **attributes)
 
-    dresidual = plan.unfold(dz[0], problem.shape) if dz else dy if problem.residual else None
-    shape = problem.stats_shape
-    sums = GradientSums(dscale.reshape(shape), dbias.reshape(shape), dresidual)
-    return plan.unfold(dx, problem.shape), sums
-
-
-def normalise(
-    problem: Problem, inputs: Inputs, mean: jax.Array, var: jax.Array
-) -> tuple[jax.Array, Saved]:
-    plan = Plan(problem.dims)
-    x = plan.fold(inputs.x)
-    per_channel = (array.ravel() for array in (inputs.scale, inputs.bias, mean, var))
-    epsilon = np.float64(problem.epsilon)
+def _normalise(problem: Problem, arrays: Arrays) -> Arrays:
+    request = Request(problem.dims)
+    x = request.fold(arrays["x"])
+    per_channel = (arrays[name].ravel() for name in ("scale", "bias", "mean", "var"))
+    epsilon = np.float64(problem.norm.epsilon)
     (y,) = custom_call("cudnn_inference_v1", (x, *per_channel), [_like(x)], epsilon=epsilon)
-    return _finish(problem, inputs, mean, var, plan.unfold(y, problem.shape))
+    return {"y": request.unfold(y, problem.shape)}
 
 
-def _refused(*_: Any, **__: Any) -> NoReturn:
-    raise NotImplementedError(_NO_SPLIT)
-
-
-moments = gradient_sums = input_gradient = _refused
-
-
-def _machine_refusal(dtype: np.dtype) -> str | None:
+def _local_gpus() -> list[Any]:
+    """There are none while lowering for another machine, whose handlers will do the checking."""
     try:
         # This also makes JAX load its cuDNN, so that the extension finds the same one.
-        devices = jax.local_devices(backend="cuda")
+        return jax.local_devices(backend="cuda")
     except RuntimeError:
-        return None  # Lowering for another machine, whose handlers will do the checking.
-    try:
-        _extension.native().cudnn_version()
-    except RuntimeError as error:
-        return str(error)
-    capability = min(float(device.compute_capability) for device in devices)
-    if dtype == jnp.bfloat16 and capability < 8:
-        return f"cuDNN needs compute capability 8.0 for bfloat16, and this GPU has {capability}"
-    return None
+        return []
 
 
 def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
@@ -138,37 +138,15 @@ def _bytes(size: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((size,), np.uint8)
 
 
-def _attributes(problem: Problem, plan: Plan, fusion: Fusion) -> dict[str, Any]:
-    return {"epsilon": np.float64(problem.epsilon), "mode": plan.algorithm, "fusion": fusion}
+def _attributes(problem: Problem, request: Request) -> dict[str, Any]:
+    epsilon = np.float64(problem.norm.epsilon)
+    return {"epsilon": epsilon, "mode": request.algorithm, "fusion": request.fusion}
 
 
-def _stats(problem: Problem, mean: jax.Array, unbiased_var: jax.Array) -> Stats:
+def _stats(problem: Problem, mean: jax.Array, unbiased_var: jax.Array) -> Arrays:
     # Undoing the inverse deviation instead would lose any variance far below epsilon.
-    size = jnp.full_like(mean, problem.dims.outer * problem.dims.inner)
+    count = jnp.full_like(mean, problem.dims.outer * problem.dims.inner)
     # For a single value cuDNN divides by zero. `0 * mean` keeps a NaN in the data visible.
-    var = jnp.where(size > 1, unbiased_var * ((size - 1) / size), jnp.abs(0 * mean))
-    return Stats(*(array.reshape(problem.stats_shape) for array in (mean, var, size)))
-
-
-def _finish(
-    problem: Problem, inputs: Inputs, mean: jax.Array, var: jax.Array, normalised: jax.Array
-) -> tuple[jax.Array, Saved]:
-    """Applies the residual and activation to the result of a plain call."""
-    y = normalised.astype(problem.stats_dtype)
-    if inputs.residual is not None:
-        y += inputs.residual.astype(y.dtype)
-    if problem.activation is not None:
-        y = getattr(jax.nn, problem.activation)(y)
-    # The gate comes from x, because rounding cuDNN's output can move it across a kink.
-    _, saved = xla.normalise(problem, inputs, mean, var)
-    return y.astype(problem.dtype), saved
-
-
-def _through_activation(
-    problem: Problem, inputs: Inputs, stats: Stats, saved: Saved, dys: tuple[jax.Array, ...]
-) -> jax.Array:
-    """The cotangent of the activation's input, which is also that of a residual."""
-    with_residual = dataclasses.replace(problem, residual=True)
-    dz = xla.gradient_sums(with_residual, inputs, stats.mean, stats.var, saved, dys).dresidual
-    assert dz is not None
-    return dz.astype(problem.dtype)
+    var = jnp.where(count > 1, unbiased_var * ((count - 1) / count), jnp.abs(0 * mean))
+    stats = {"mean": mean, "var": var, "count": count}
+    return {name: array.reshape(problem.stats_shape) for name, array in stats.items()}

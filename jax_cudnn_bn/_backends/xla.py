@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cudnn_bn import _gate
-from jax_cudnn_bn._backends.interface import GradientSums, Inputs, Pass, Saved, Stats
-from jax_cudnn_bn._problem import Problem
-
-ACTIVATIONS = {"relu": jax.nn.relu, "relu6": jax.nn.relu6, "silu": jax.nn.silu}
+from jax_cudnn_bn._spec import gate
+from jax_cudnn_bn._spec.call import Pass
+from jax_cudnn_bn._spec.operands import COTANGENTS, Arrays, only
+from jax_cudnn_bn._spec.problem import Problem
 
 # The mean of any sixteenth of a channel lies within four deviations of the whole channel's, so
 # sums about it lose at most four bits to cancellation, whatever the data.
@@ -22,105 +21,151 @@ _PIVOT_FRACTION = 16
 _SMALLEST_SAMPLED_CHANNEL = 4096
 
 
-def refusal(problem: Problem, pass_: Pass, platform: str) -> str | None:
+def absence(platform: str) -> str | None:
     return None
 
 
-def workspace_bytes(problem: Problem, pass_: Pass) -> int:
+def refusal(pass_: Pass, problem: Problem) -> str | None:
+    return None
+
+
+def takes_mixed_types(problem: Problem) -> bool:
+    return True
+
+
+def fuses(pass_: Pass, problem: Problem) -> bool:
+    return True
+
+
+def workspace_bytes(pass_: Pass, problem: Problem) -> int:
     return 0
 
 
-def forward(problem: Problem, inputs: Inputs) -> tuple[jax.Array, Stats, Saved]:
-    stats = moments(problem, inputs.x, inputs.mask)
-    y, saved = normalise(problem, inputs, stats.mean, stats.var)
-    return y, stats, saved
+def reserve_bytes(problem: Problem) -> int:
+    return 0
 
 
-def backward(
-    problem: Problem, inputs: Inputs, stats: Stats, saved: Saved, dys: tuple[jax.Array, ...]
-) -> tuple[jax.Array, GradientSums]:
-    sums = gradient_sums(problem, inputs, stats.mean, stats.var, saved, dys)
-    scaled = sums._replace(dscale=sums.dscale * inputs.scale, dbias=sums.dbias * inputs.scale)
-    return input_gradient(problem, inputs, stats, scaled, dys), sums
+def run(pass_: Pass, problem: Problem, arrays: Arrays) -> Arrays:
+    """Only the split passes, which XLA fuses by itself."""
+    return {
+        "moments": _moments,
+        "normalise": _normalise,
+        "gradient_sums": _gradient_sums,
+        "input_gradient": _input_gradient_after_sum if _follows_sum(problem, arrays) else _dx,
+    }[pass_](problem, arrays)
 
 
-def moments(problem: Problem, x: jax.Array, mask: jax.Array | None) -> Stats:
-    if mask is None:
-        size = jnp.full(problem.stats_shape, _channel_size(problem, x), problem.stats_dtype)
-        sample = _sample(problem, x)
-        pivot = _pivot(problem, sample, None, _channel_size(problem, sample))
-    else:
-        size = _count(problem, mask)
-        pivot = _pivot(problem, x, mask, size)
-    centred = _masked(x.astype(problem.stats_dtype) - _spread(problem, pivot), mask)
-    divisor = jnp.maximum(size, 1)
-    offset = _sum(problem, centred) / divisor
-    var = _sum(problem, centred * centred) / divisor - offset * offset
-    return Stats(pivot + offset, jnp.maximum(var, 0), size)
+def finish(problem: Problem, arrays: Arrays, normalised: jax.Array) -> jax.Array:
+    """y, from the result of the bare norm."""
+    z = _add(arrays, normalised.astype(problem.stats_dtype))
+    return z if problem.norm.activation is None else problem.norm.activation(z)
 
 
-def normalise(
-    problem: Problem, inputs: Inputs, mean: jax.Array, var: jax.Array
-) -> tuple[jax.Array, Saved]:
-    z = _pre_activation(problem, inputs, mean, var)
-    y = z if problem.activation is None else ACTIVATIONS[problem.activation](z)
-    if problem.gate_axis is None:
-        return y, Saved()
-    return y, Saved(gate=_gate.pack(_gate.is_open(z, problem.activation), problem.gate_axis))
+def packed_gate(problem: Problem, arrays: Arrays) -> Arrays:
+    """The gate, if the problem has one. It comes from x, because rounding can move y to a kink."""
+    axis, activation = problem.saved.gate_axis, problem.norm.activation
+    if axis is None:
+        return {}
+    assert activation and activation.is_open
+    return {"gate": gate.pack(activation.is_open(_pre_activation(problem, arrays)), axis)}
 
 
-def gradient_sums(
-    problem: Problem,
-    inputs: Inputs,
-    mean: jax.Array,
-    var: jax.Array,
-    saved: Saved,
-    dys: tuple[jax.Array, ...],
-) -> GradientSums:
-    dz = through_activation(problem, inputs, mean, var, saved.gate, dys)
-    dscale = _sum(problem, dz * _centred(problem, inputs, mean)) * inverse_deviation(problem, var)
-    return GradientSums(dscale, _sum(problem, dz), dz if problem.residual else None)
+def pull_back(problem: Problem, arrays: Arrays) -> jax.Array:
+    """The cotangent of the activation's input."""
+    if "dresidual" in arrays:
+        return arrays["dresidual"].astype(problem.stats_dtype)
+    first, *others = (dy.astype(problem.stats_dtype) for dy in only(arrays, *COTANGENTS).values())
+    dy, activation, axis = sum(others, first), problem.norm.activation, problem.saved.gate_axis
+    if activation is None:
+        return dy
+    if axis is not None:
+        return _masked(dy, gate.unpack(arrays["gate"], axis, dy.shape[axis]))
+    z = _pre_activation(problem, arrays)
+    if activation.is_open:
+        return _masked(dy, activation.is_open(z))
+    sigmoid = jax.nn.sigmoid(z)
+    return dy * sigmoid * (1 + z * (1 - sigmoid))
 
 
-def input_gradient(
-    problem: Problem, inputs: Inputs, stats: Stats, sums: GradientSums, dys: tuple[jax.Array, ...]
-) -> jax.Array:
-    rstd = inverse_deviation(problem, stats.var)
-    weight = rstd / jnp.maximum(stats.size, 1)
-    through_stats = _spread(problem, sums.dbias * weight) + (
-        _centred(problem, inputs, stats.mean) * _spread(problem, sums.dscale * rstd * weight)
-    )
-    direct = frozen_input_gradient(problem, inputs, stats.mean, stats.var, sums.dresidual, dys)
-    return direct - _masked(through_stats, inputs.mask)
-
-
-def frozen_input_gradient(
-    problem: Problem,
-    inputs: Inputs,
-    mean: jax.Array,
-    var: jax.Array,
-    dresidual: jax.Array | None,
-    dys: tuple[jax.Array, ...],
-) -> jax.Array:
+def frozen_input_gradient(problem: Problem, arrays: Arrays) -> jax.Array:
     """dx when the statistics do not depend on x."""
-    if dresidual is None:
-        dz = through_activation(problem, inputs, mean, var, None, dys)
-    else:
-        dz = dresidual.astype(problem.stats_dtype)
-    return _readable(dz * _spread(problem, inputs.scale * inverse_deviation(problem, var)), inputs)
+    return _readable(pull_back(problem, arrays) * _spread(problem, _gain(problem, arrays)), arrays)
 
 
-def moment_tangents(
-    problem: Problem, x: jax.Array, mask: jax.Array | None, mean: jax.Array, dx: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def moment_tangents(problem: Problem, arrays: Arrays, dx: jax.Array) -> tuple[jax.Array, jax.Array]:
     """This device's share of the tangents of mean and variance, times the count."""
+    mask = arrays.get("mask")
     dx = _masked(dx.astype(problem.stats_dtype), mask)
-    centred = _masked(x.astype(problem.stats_dtype) - _spread(problem, mean), mask)
+    x = arrays["x"].astype(problem.stats_dtype)
+    centred = _masked(x - _spread(problem, arrays["mean"]), mask)
     return _sum(problem, dx), 2 * _sum(problem, centred * dx)
 
 
 def inverse_deviation(problem: Problem, var: jax.Array) -> jax.Array:
-    return lax.rsqrt(var + problem.epsilon)
+    return lax.rsqrt(var + problem.norm.epsilon)
+
+
+def _moments(problem: Problem, arrays: Arrays) -> Arrays:
+    x, mask = arrays["x"], arrays.get("mask")
+    if mask is None:
+        count = jnp.full(problem.stats_shape, _channel_size(problem, x), problem.stats_dtype)
+        sample = _sample(problem, x)
+        pivot = _pivot(problem, sample, None, _channel_size(problem, sample))
+    else:
+        count = _count(problem, mask)
+        pivot = _pivot(problem, x, mask, count)
+    centred = _masked(x.astype(problem.stats_dtype) - _spread(problem, pivot), mask)
+    divisor = jnp.maximum(count, 1)
+    offset = _sum(problem, centred) / divisor
+    var = _sum(problem, centred * centred) / divisor - offset * offset
+    return {"mean": pivot + offset, "var": jnp.maximum(var, 0), "count": count}
+
+
+def _normalise(problem: Problem, arrays: Arrays) -> Arrays:
+    y = finish(problem, arrays, _normalised(problem, arrays))
+    return {"y": y} | packed_gate(problem, arrays)
+
+
+def _gradient_sums(problem: Problem, arrays: Arrays) -> Arrays:
+    dz = pull_back(problem, arrays)
+    dscale = _sum(problem, dz * _centred(problem, arrays))
+    dscale *= inverse_deviation(problem, arrays["var"])
+    sums = {"dscale": dscale, "dbias": _sum(problem, dz)}
+    return sums | {"dresidual": dz} if problem.norm.has_residual else sums
+
+
+def _dx(problem: Problem, arrays: Arrays) -> Arrays:
+    rstd = inverse_deviation(problem, arrays["var"])
+    weight = rstd / jnp.maximum(arrays["count"], 1)
+    through_stats = _spread(problem, arrays["dbias"] * weight) + (
+        _centred(problem, arrays) * _spread(problem, arrays["dscale"] * rstd * weight)
+    )
+    direct = frozen_input_gradient(problem, arrays)
+    return {"dx": direct - _masked(through_stats, arrays.get("mask"))}
+
+
+def _follows_sum(problem: Problem, arrays: Arrays) -> bool:
+    has_slope = problem.saved.gate_axis is None or "gate" in arrays
+    return problem.neighbours.reader == "sum" and has_slope
+
+
+def _input_gradient_after_sum(problem: Problem, arrays: Arrays) -> Arrays:
+    """Behind a sum dy is a broadcast, so taking it through the activation again is nearly free.
+
+    Barriers keep XLA from storing that result instead, which it would do just where a model's
+    memory peaks: at the last layer.
+    """
+
+    def again_after(name: str, arrays: Arrays) -> Arrays:
+        arrays = arrays | lax.optimization_barrier(only(arrays, name, "bias", "gate"))
+        if arrays.pop("dresidual", None) is not None:
+            arrays["dresidual"] = pull_back(problem, arrays).astype(problem.norm.residual_dtype)
+        return arrays
+
+    dx = _dx(problem, again_after("dscale", arrays))["dx"].astype(problem.dtype)
+    if not problem.norm.has_residual:
+        return {"dx": dx}
+    return only(again_after("dx", arrays | {"dx": dx}), "dx", "dresidual")
 
 
 def _spread(problem: Problem, per_channel: jax.Array) -> jax.Array:
@@ -135,9 +180,11 @@ def _masked(values: jax.Array, mask: jax.Array | None) -> jax.Array:
     return values if mask is None else jnp.where(mask, values, 0)
 
 
-def _readable(values: jax.Array, inputs: Inputs) -> jax.Array:
+def _readable(values: jax.Array, arrays: Arrays) -> jax.Array:
     """`values`, but 0 where x is masked out and not finite."""
-    return values if inputs.mask is None else _masked(values, inputs.mask | jnp.isfinite(inputs.x))
+    if "mask" not in arrays:
+        return values
+    return _masked(values, arrays["mask"] | jnp.isfinite(arrays["x"]))
 
 
 def _channel_size(problem: Problem, x: jax.Array) -> jax.Array:
@@ -175,33 +222,23 @@ def _pivot(problem: Problem, x: jax.Array, mask: jax.Array | None, size: jax.Arr
     return jnp.where(size > 0, jnp.clip(mean, lowest, highest), 0)
 
 
-def _centred(problem: Problem, inputs: Inputs, mean: jax.Array) -> jax.Array:
-    return _readable(inputs.x, inputs).astype(problem.stats_dtype) - _spread(problem, mean)
+def _centred(problem: Problem, arrays: Arrays) -> jax.Array:
+    x = _readable(arrays["x"], arrays).astype(problem.stats_dtype)
+    return x - _spread(problem, arrays["mean"])
 
 
-def _pre_activation(problem: Problem, inputs: Inputs, mean: jax.Array, var: jax.Array) -> jax.Array:
-    slope = _spread(problem, inputs.scale * inverse_deviation(problem, var))
-    z = _centred(problem, inputs, mean) * slope + _spread(problem, inputs.bias)
-    return z if inputs.residual is None else z + inputs.residual.astype(z.dtype)
+def _gain(problem: Problem, arrays: Arrays) -> jax.Array:
+    return arrays["scale"] * inverse_deviation(problem, arrays["var"])
 
 
-def through_activation(
-    problem: Problem,
-    inputs: Inputs,
-    mean: jax.Array,
-    var: jax.Array,
-    gate: jax.Array | None,
-    dys: tuple[jax.Array, ...],
-) -> jax.Array:
-    first, *others = (dy.astype(problem.stats_dtype) for dy in dys)
-    dy = sum(others, first)
-    if problem.activation is None:
-        return dy
-    if gate is not None:
-        assert problem.gate_axis is not None
-        return _masked(dy, _gate.unpack(gate, problem.gate_axis, dy.shape[problem.gate_axis]))
-    z = _pre_activation(problem, inputs, mean, var)
-    if problem.activation == "silu":
-        sigmoid = jax.nn.sigmoid(z)
-        return dy * sigmoid * (1 + z * (1 - sigmoid))
-    return _masked(dy, _gate.is_open(z, problem.activation))
+def _normalised(problem: Problem, arrays: Arrays) -> jax.Array:
+    gain = _spread(problem, _gain(problem, arrays))
+    return _centred(problem, arrays) * gain + _spread(problem, arrays["bias"])
+
+
+def _add(arrays: Arrays, z: jax.Array) -> jax.Array:
+    return z + arrays["residual"].astype(z.dtype) if "residual" in arrays else z
+
+
+def _pre_activation(problem: Problem, arrays: Arrays) -> jax.Array:
+    return _add(arrays, _normalised(problem, arrays))

@@ -1,97 +1,265 @@
-"""An editable view of one jaxpr's equations, which knows who reads each value."""
+"""An editable view of one jaxpr's equations, which knows who computes and who reads each value.
 
-from collections import defaultdict
-from collections.abc import Sequence
+An edit costs time in proportion to what it touches, not to the size of the jaxpr.
+"""
+
+import dataclasses
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var, primitives
+
+from jax_cudnn_bn import _compat
 
 Atom = Var | Literal
+
+# Outside `jit`, an opened function runs one operation at a time. One that merely feeds a norm is
+# worth that only if it is about one layer.
+_LARGEST_OPENED_PRODUCER = 32
 
 
 def type_of(value: Atom) -> ShapedArray:
     return cast(ShapedArray, value.aval)
 
 
-def fresh(model: Atom, **changes: Any) -> Var:
-    """A new variable of `model`'s type, with `changes` such as `dtype` applied."""
-    return Var(model.aval.update(**changes) if changes else model.aval)
-
-
-def variables(atoms: Sequence[Atom]) -> list[Var]:
+def variables(atoms: Iterable[Atom]) -> list[Var]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
-def _has_side_effects(eqn: JaxprEqn) -> bool:
-    # JAX records the use of a named axis as an effect, but it imposes no order.
-    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+@dataclasses.dataclass(eq=False)
+class Node:
+    """An equation, which keeps its identity when its operands change.
+
+    Attributes:
+      rank: sorts the nodes into an order of execution.
+      origin: the name of the jitted function that it came out of, if any.
+    """
+
+    eqn: JaxprEqn
+    rank: tuple[int, ...]
+    origin: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    @property
+    def result(self) -> Var:
+        return self.eqn.outvars[0]
 
 
 class Graph:
-    """Equations in a valid order of execution."""
+    """Plain `jit`s are opened when a walk reaches them, so that they hide nothing."""
 
-    def __init__(self, eqns: Sequence[JaxprEqn], outputs: Sequence[Atom]) -> None:
-        self.eqns = list(eqns)
-        self.outputs = list(outputs)
-        self._readers: dict[Var, list[JaxprEqn]] = defaultdict(list)
-        for eqn in self.eqns:
-            self._link(eqn)
+    def __init__(self, jaxpr: Any, constants: Sequence[Any] = ()) -> None:
+        self._jaxpr = jaxpr
+        self.constants = dict(zip(jaxpr.constvars, constants, strict=False))
+        self._outputs = list(jaxpr.outvars)
+        self._output_counts = Counter(variables(self._outputs))
+        self._nodes: set[Node] = set()
+        self._producers: dict[Var, Node] = {}
+        self._readers: dict[Var, dict[Node, None]] = defaultdict(dict)
+        self._effectful: set[Node] = set()
+        for index, eqn in enumerate(jaxpr.eqns):
+            self._link(Node(eqn, (index,)))
 
-    def readers(self, value: Var) -> list[JaxprEqn]:
-        """The equations that read `value`, once per operand."""
-        return list(self._readers[value])
+    def nodes(self) -> list[Node]:
+        return _in_order(self._nodes)
+
+    def outputs(self) -> list[Atom]:
+        return list(self._outputs)
+
+    def jaxpr(self) -> Any:
+        return self._jaxpr.replace(eqns=[node.eqn for node in self.nodes()], outvars=self._outputs)
+
+    def readers(self, value: Var) -> list[Node]:
+        while closed := next(filter(_is_plain_jit, self._readers[value]), None):
+            self.open(closed)
+        return _in_order(self._readers[value])
 
     def is_output(self, value: Var) -> bool:
-        return any(value is output for output in self.outputs)
+        return self._output_counts[value] > 0
 
     def use_count(self, value: Var) -> int:
-        return len(self._readers[value]) + sum(value is output for output in self.outputs)
+        operands = (atom for node in self.readers(value) for atom in node.eqn.invars)
+        return sum(atom is value for atom in operands) + self._output_counts[value]
 
-    def can_delay(self, eqn: JaxprEqn, reader: JaxprEqn, operand: Var) -> bool:
-        """Whether `eqn` can wait for `operand`, which the later equation `reader` reads."""
-        return not any(operand in later.outvars for later in self._followers(eqn, reader))
+    def only_reader(self, value: Var) -> Node | None:
+        """The node that makes the one use of a value."""
+        is_private = self.use_count(value) == 1 and not self.is_output(value)
+        return self.readers(value)[0] if is_private else None
 
-    def merge(
-        self, first: JaxprEqn, absorbed: Sequence[JaxprEqn], merged: Sequence[JaxprEqn]
-    ) -> None:
-        """Puts `merged` in the place of `first` and of the later equations `absorbed`.
+    def producer(self, value: Atom) -> Node | None:
+        while isinstance(value, Var) and (node := self._producers.get(value)):
+            if not _is_plain_jit(node) or not _is_small_producer(node, value):
+                return node
+            self.open(node)
+        return None
 
-        It goes where the last of those stood, since it may read what they read. Whatever must
-        follow `first` moves behind it.
+    def open_all(self, is_wanted: Any) -> None:
+        """Opens every plain `jit` whose equation `is_wanted`, at any depth."""
+        pending = self.nodes()
+        while pending:
+            node = pending.pop()
+            if _is_plain_jit(node) and is_wanted(node.eqn):
+                pending += self.open(node)
+
+    def open(self, node: Node) -> list[Node]:
+        """Puts the body of a call in its place."""
+        eqn = node.eqn
+        body = _compat.body_of_call(eqn)
+        scope = eqn.source_info.name_stack
+
+        def located(inner: Any) -> Any:
+            return inner.replace(name_stack=scope + inner.name_stack)
+
+        nodes = self.splice([node], body, eqn.invars, eqn.outvars, located)
+        for new in nodes:
+            new.origin = node.origin or eqn.params.get("name")
+        return nodes
+
+    def can_merge(self, nodes: Sequence[Node]) -> bool:
+        """Whether they can run as one, because none waits for anything that waits for another."""
+        followers = set(self._followers(nodes))
+        inputs = (value for node in nodes for value in variables(node.eqn.invars))
+        return followers.isdisjoint(map(self._producers.get, inputs))
+
+    def splice(
+        self,
+        nodes: Sequence[Node],
+        body: Any,
+        inputs: Sequence[Atom],
+        outputs: Sequence[Var],
+        located: Any,
+    ) -> list[Node]:
+        """`merge`, with a copy of a closed jaxpr that computes `outputs` from `inputs`.
+
+        `located` gives each new equation its source information, from its own.
         """
-        start, end = self.eqns.index(first), self.eqns.index(absorbed[-1])
-        removed = {first, *absorbed}
-        delayed = [eqn for eqn in self._followers(first, absorbed[-1]) if eqn not in removed]
-        moved = removed.union(delayed)
-        staying = [eqn for eqn in self.eqns[start:end] if eqn not in moved]
-        self.eqns[start : end + 1] = [*staying, *merged, *delayed]
-        for eqn in removed:
-            self._unlink(eqn)
-        for eqn in merged:
-            self._link(eqn)
+        eqns, aliases = _copy(body, inputs, outputs, located)
+        added = self.merge(nodes, eqns)
+        for value, alias in aliases.items():
+            self.redirect(value, alias)
+        return added
 
-    def replace(self, old: JaxprEqn, new: JaxprEqn) -> None:
-        self.eqns[self.eqns.index(old)] = new
-        self._unlink(old)
-        self._link(new)
+    def merge(self, nodes: Sequence[Node], eqns: Sequence[JaxprEqn]) -> list[Node]:
+        """Replaces nodes that `can_merge`.
 
-    def _followers(self, first: JaxprEqn, end: JaxprEqn) -> list[JaxprEqn]:
-        """The equations between two that must stay behind the first, for its data or effects."""
-        values = set(first.outvars)
-        ordered = _has_side_effects(first)
-        followers = []
-        for eqn in self.eqns[self.eqns.index(first) + 1 : self.eqns.index(end)]:
-            if values.intersection(variables(eqn.invars)) or (ordered and _has_side_effects(eqn)):
-                followers.append(eqn)
-                values.update(eqn.outvars)
-                ordered = ordered or _has_side_effects(eqn)
-        return followers
+        The equations go where the last stood, and whatever must follow one moves behind them.
+        """
+        end, delayed = max(node.rank for node in nodes), self._followers(nodes)
+        for node in nodes:
+            self._unlink(node)
+        ranks = ((*end, index) for index in itertools.count())
+        added = [Node(eqn, next(ranks)) for eqn in eqns]
+        for node in added:
+            self._link(node)
+        for node in delayed:
+            node.rank = next(ranks)
+        return added
 
-    def _link(self, eqn: JaxprEqn) -> None:
-        for value in variables(eqn.invars):
-            self._readers[value].append(eqn)
+    def drop_unread(self, values: Iterable[Atom], may_drop: Any) -> None:
+        """Removes the producers of values that have lost their last use, if they `may_drop`."""
+        for value in variables(values):
+            node = self._producers.get(value)
+            if node and may_drop(node) and not self._readers[value] and not self.is_output(value):
+                self._unlink(node)
+                self.drop_unread(node.eqn.invars, may_drop)
 
-    def _unlink(self, eqn: JaxprEqn) -> None:
-        for value in variables(eqn.invars):
-            self._readers[value].remove(eqn)
+    def update(self, node: Node, eqn: JaxprEqn) -> None:
+        self._unlink(node)
+        node.eqn = eqn
+        self._link(node)
+
+    def redirect(self, value: Var, new: Atom, readers: Sequence[Node] | None = None) -> None:
+        """Makes some readers of a value, or else all its uses, take another."""
+
+        def swapped(atoms: Sequence[Atom]) -> list[Atom]:
+            return [new if atom is value else atom for atom in atoms]
+
+        for node in list(self._readers[value] if readers is None else readers):
+            self.update(node, node.eqn.replace(invars=swapped(node.eqn.invars)))
+        if readers is None and self.is_output(value):
+            self._outputs = swapped(self._outputs)
+            self._output_counts = Counter(variables(self._outputs))
+
+    def _followers(self, nodes: Sequence[Node]) -> list[Node]:
+        """The other nodes before the last of these that wait for their data or effects."""
+        end = max(node.rank for node in nodes)
+        seen, pending = set(nodes), [node for node in nodes if node.rank < end]
+        while pending:
+            node = pending.pop()
+            later = [reader for value in node.eqn.outvars for reader in self._readers[value]]
+            if node in self._effectful:
+                later += (other for other in self._effectful if other.rank > node.rank)
+            for other in later:
+                if other.rank < end and other not in seen:
+                    seen.add(other)
+                    pending.append(other)
+        return _in_order(seen.difference(nodes))
+
+    def _link(self, node: Node) -> None:
+        self._nodes.add(node)
+        self._producers.update(dict.fromkeys(node.eqn.outvars, node))
+        for value in variables(node.eqn.invars):
+            self._readers[value][node] = None
+        if _compat.has_side_effects(node.eqn):
+            self._effectful.add(node)
+
+    def _unlink(self, node: Node) -> None:
+        self._nodes.remove(node)
+        self._effectful.discard(node)
+        for value in node.eqn.outvars:
+            self._producers.pop(value, None)
+        for value in variables(node.eqn.invars):
+            self._readers[value].pop(node, None)
+
+
+def _in_order(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=lambda node: node.rank)
+
+
+def _is_plain_jit(node: Node) -> bool:
+    return node.eqn.primitive is primitives.jit_p and _compat.is_plain_call(node.eqn)
+
+
+def _is_small_producer(node: Node, value: Var) -> bool:
+    """One that only hands an operand back is left shut, so that `value` keeps its producer."""
+    body = _compat.body_of_call(node.eqn).jaxpr
+    index = node.eqn.outvars.index(value)
+    result = body.outvars[index]
+    is_own = any(result in eqn.outvars for eqn in body.eqns[-_LARGEST_OPENED_PRODUCER:])
+    is_first = not any(other is result for other in body.outvars[:index])
+    return len(body.eqns) <= _LARGEST_OPENED_PRODUCER and is_own and is_first
+
+
+def _copy(
+    closed: Any, inputs: Sequence[Atom], outputs: Sequence[Var], located: Any
+) -> tuple[list[JaxprEqn], dict[Var, Atom]]:
+    """A jaxpr's equations on new variables, and the outputs that are just another value."""
+    body = closed.jaxpr
+    names: dict[Var, Atom] = dict(zip(body.invars, inputs, strict=True))
+    for name, value in zip(body.constvars, closed.consts, strict=True):
+        names[name] = Literal(value, name.aval)
+
+    def read(atom: Atom) -> Atom:
+        return names[atom] if isinstance(atom, Var) else atom
+
+    aliases = {}
+    for result, output in zip(body.outvars, outputs, strict=True):
+        if isinstance(result, Var) and result not in names:
+            names[result] = output
+        else:
+            aliases[output] = read(result)
+    eqns = [
+        eqn.replace(
+            invars=list(map(read, eqn.invars)),
+            outvars=[names.setdefault(value, Var(value.aval)) for value in eqn.outvars],
+            source_info=located(eqn.source_info),
+        )
+        for eqn in body.eqns
+    ]
+    return eqns, aliases

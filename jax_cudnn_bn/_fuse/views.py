@@ -1,84 +1,111 @@
 """Casts and reshapes, which an elementwise operation can be moved across."""
 
-from collections.abc import Sequence
+import dataclasses
+import itertools
+import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from jax_cudnn_bn._fuse.graph import fresh, type_of
+from jax_cudnn_bn._fuse.graph import Node, type_of
 
 _FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32)))
 
+# For each axis of a value, the axis of an earlier one that it is, if it is any one of them whole.
+Labels = list[int | None]
 
-def is_cast(eqn: JaxprEqn) -> bool:
-    if eqn.primitive is not primitives.convert_element_type_p:
+
+def is_cast(node: Node) -> bool:
+    if node.eqn.primitive is not primitives.convert_element_type_p:
         return False
-    before, after = type_of(eqn.invars[0]), type_of(eqn.outvars[0])
+    before, after = type_of(node.eqn.invars[0]), type_of(node.result)
     # A call on narrower data has no double-precision arithmetic to offer.
-    return after.dtype in _FLOATS and after == before.update(dtype=after.dtype)
+    is_float = after.dtype in _FLOATS and jnp.issubdtype(before.dtype, jnp.floating)
+    return is_float and after == before.update(dtype=after.dtype)
 
 
-def is_reshape(eqn: JaxprEqn) -> bool:
-    """Whether the equation only rearranges its operand's elements."""
+def is_reshape(node: Node) -> bool:
+    """Whether the node only rearranges its operand's elements."""
+    eqn = node.eqn
     if eqn.primitive is primitives.reshape_p:
         return eqn.params["dimensions"] is None
     if eqn.primitive is primitives.broadcast_in_dim_p:
-        return type_of(eqn.invars[0]).size == type_of(eqn.outvars[0]).size
+        kept = list(eqn.params["broadcast_dimensions"])
+        return type_of(eqn.invars[0]).size == type_of(node.result).size and kept == sorted(kept)
     return eqn.primitive in (primitives.transpose_p, primitives.squeeze_p)
 
 
-def cast(value: Var, dtype: np.dtype, origin: JaxprEqn) -> list[JaxprEqn]:
-    """Equations that convert a value, with the source location of `origin`."""
-    if type_of(value).dtype == dtype:
-        return []
-    params = {"new_dtype": dtype, "weak_type": False, "sharding": None}
-    result = fresh(value, dtype=dtype, weak_type=False)
-    return [origin.replace([value], [result], primitives.convert_element_type_p, params, set())]
+def is_view(node: Node) -> bool:
+    return is_cast(node) or is_reshape(node)
 
 
-def redo(reshapes: Sequence[JaxprEqn], value: Var) -> list[JaxprEqn]:
-    """Equations that apply `reshapes` to another value."""
-    eqns = []
-    for eqn in reshapes:
-        result = fresh(eqn.outvars[0], dtype=type_of(value).dtype)
-        eqns.append(eqn.replace(invars=[value], outvars=[result]))
-        value = result
-    return eqns
+@dataclasses.dataclass(frozen=True)
+class Path:
+    """The views that lead from one value to another, none of which has any other use."""
+
+    start: Var
+    nodes: tuple[Node, ...] = ()
+
+    @property
+    def end(self) -> Var:
+        return self.nodes[-1].result if self.nodes else self.start
+
+    @property
+    def dtypes(self) -> list[np.dtype]:
+        """Each type that the value has on the way."""
+        values = [self.start, *(node.result for node in self.nodes)]
+        return [dtype for dtype, _ in itertools.groupby(type_of(v).dtype for v in values)]
+
+    @property
+    def labels(self) -> Labels:
+        """For the axes of the end, among those of the start."""
+        labels: Labels = list(range(type_of(self.start).ndim))
+        for eqn in self._reshapes:
+            labels = [None if axis is None else labels[axis] for axis in _labels(eqn)]
+        return labels
+
+    def follow(self, array: jax.Array) -> jax.Array:
+        """Rearranges an array like the start. Labelled axes may differ in size."""
+        for eqn in self._reshapes:
+            if eqn.primitive is primitives.transpose_p:
+                array = lax.transpose(array, eqn.params["permutation"])
+            else:
+                target = type_of(eqn.outvars[0])
+                sizes = zip(target.shape, _labels(eqn), strict=True)
+                shape = [size if axis is None else array.shape[axis] for size, axis in sizes]
+                array = _reshaped(array, shape, target)
+        return array
+
+    def retrace(self, array: jax.Array) -> jax.Array:
+        """Takes an array like the end back to the start's shape."""
+        for eqn in reversed(self._reshapes):
+            if eqn.primitive is primitives.transpose_p:
+                array = lax.transpose(array, np.argsort(eqn.params["permutation"]).tolist())
+            else:
+                target = type_of(eqn.invars[0])
+                array = _reshaped(array, target.shape, target)
+        return array
+
+    @property
+    def _reshapes(self) -> list[JaxprEqn]:
+        return [node.eqn for node in self.nodes if not is_cast(node)]
 
 
-def undo(reshapes: Sequence[JaxprEqn], value: Var) -> list[JaxprEqn]:
-    """Equations that take a value shaped like the result of `reshapes` to their operand's shape."""
-    eqns = []
-    for eqn in reversed(reshapes):
-        result = fresh(eqn.invars[0], dtype=type_of(value).dtype)
-        params: dict[str, Any]
-        if eqn.primitive is primitives.transpose_p:
-            primitive = primitives.transpose_p
-            params = {"permutation": tuple(np.argsort(eqn.params["permutation"]).tolist())}
-        else:
-            primitive = primitives.reshape_p
-            target = type_of(result)
-            sharding = target.sharding if target.sharding.mesh.explicit_axes else None
-            params = {"new_sizes": target.shape, "dimensions": None, "sharding": sharding}
-        eqns.append(
-            eqn.replace(primitive=primitive, invars=[value], outvars=[result], params=params)
-        )
-        value = result
-    return eqns
+def _reshaped(array: jax.Array, shape: Any, like: Any) -> jax.Array:
+    sharding = like.sharding if like.sharding.mesh.explicit_axes else None
+    return lax.reshape(array, shape, out_sharding=sharding)
 
 
-def track_axes(eqn: JaxprEqn, labels: list[int | None]) -> list[int | None] | None:
-    """Carries a label for each axis through an equation that moves, adds or drops whole axes.
-
-    New axes get None. Returns None for any other equation.
-    """
+def _labels(eqn: JaxprEqn) -> Labels:
     if eqn.primitive is primitives.transpose_p:
-        return [labels[axis] for axis in eqn.params["permutation"]]
-    if eqn.primitive is primitives.squeeze_p:
-        return [label for axis, label in enumerate(labels) if axis not in eqn.params["dimensions"]]
-    if eqn.primitive is primitives.broadcast_in_dim_p and is_reshape(eqn):
-        placed = dict(zip(eqn.params["broadcast_dimensions"], labels, strict=True))
-        return [placed.get(axis) for axis in range(type_of(eqn.outvars[0]).ndim)]
-    return None
+        return list(eqn.params["permutation"])
+
+    def spans(shape: tuple[int, ...]) -> list[tuple[int, int]]:
+        return [(math.prod(shape[:axis]), size) for axis, size in enumerate(shape)]
+
+    before, after = (spans(type_of(value).shape) for value in (eqn.invars[0], eqn.outvars[0]))
+    return [before.index(span) if span in before and span[1] != 1 else None for span in after]

@@ -53,15 +53,15 @@ def register():
 def cuda_on_cpu():
     """Makes the `cuda` backend accept the CPU platform, on all threads."""
     register()
-    on_other_platforms = cuda._platform_refusal
+    on_other_platforms = cuda.absence
 
-    def refusal(platform):
+    def absence(platform):
         return None if platform == "cpu" else on_other_platforms(platform)
 
     # A program lowered on one side of this block must not be reused on the other.
     jax.clear_caches()
     try:
-        with mock.patch.object(cuda, "_platform_refusal", refusal):
+        with mock.patch.object(cuda, "absence", absence):
             yield
     finally:
         jax.clear_caches()

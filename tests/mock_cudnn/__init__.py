@@ -12,8 +12,7 @@ from unittest import mock
 import jax
 import pytest
 
-from jax_cudnn_bn import _extension
-from jax_cudnn_bn._backends import cudnn
+from jax_cudnn_bn._backends import cudnn, extension
 from tests.emulator.build import compiled
 
 _HERE = pathlib.Path(__file__).parent
@@ -27,7 +26,7 @@ def library():
 @functools.cache
 def handlers():
     """The address of each custom call's handler, made fit for the CPU platform."""
-    native = _extension.native()
+    native = extension.native()
     native.set_cudnn_paths([str(library())])
     if native.cudnn_version() != _MOCK_VERSION:
         pytest.skip("this process has the real cuDNN loaded, but no GPU to run it on")
@@ -52,14 +51,14 @@ def _register():
 def cudnn_on_cpu():
     """Makes the `cudnn` backend accept the CPU platform, on all threads."""
     _register()
-    real_refusal = cudnn.refusal
+    on_other_platforms = cudnn.absence
 
-    def refusal(problem, pass_, platform):
-        return real_refusal(problem, pass_, "cuda" if platform == "cpu" else platform)
+    def absence(platform):
+        return on_other_platforms("cuda" if platform == "cpu" else platform)
 
     jax.clear_caches()
     try:
-        with mock.patch.object(cudnn, "refusal", refusal):
+        with mock.patch.object(cudnn, "absence", absence):
             yield
     finally:
         jax.clear_caches()

@@ -1,0 +1,76 @@
+"""What became of each norm, and which backends will run it."""
+
+import dataclasses
+import os
+import pathlib
+from typing import Any
+
+from jax.extend import source_info_util
+
+from jax_cudnn_bn._fuse.graph import type_of
+from jax_cudnn_bn._fuse.report import FusedCall
+from jax_cudnn_bn._fuse.unit import Unit
+from jax_cudnn_bn._routing.route import Site, Step
+from jax_cudnn_bn._routing.rules import UnsupportedError
+from jax_cudnn_bn._running import preview
+from jax_cudnn_bn._spec.call import Pass
+from jax_cudnn_bn._spec.problem import Problem
+
+# A report should point at the user's call, not at this package's insides.
+source_info_util.register_exclusion(f"{pathlib.Path(__file__).parents[1]}{os.sep}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """A report's entry, all but the backends, which depend on where the program will run.
+
+    Attributes:
+      parts: the first pass and the problem of each primitive that now stands for the norm.
+      sharding: that of x's type.
+    """
+
+    entry: FusedCall
+    parts: tuple[tuple[Pass, Problem], ...]
+    sharding: Any
+
+    @classmethod
+    def of(cls, unit: Unit) -> "Finding":
+        source, problem = unit.node.eqn.source_info, unit.problem
+        entry = FusedCall(
+            name=str(source.name_stack),
+            source=source_info_util.summarize(source),
+            shape=problem.shape,
+            absorbed=tuple(unit.absorbed),
+            reason=unit.reason,
+            before=tuple(unit.before),
+            notes=tuple(unit.notes),
+        )
+        parts: tuple[tuple[Pass, Problem], ...] = ((unit.operation.pass_, problem),)
+        if unit.is_pooled:
+            pooled = problem.local().with_norm(frozen=True)
+            parts = ("moments", problem.bare(problem.dtype)), ("normalise", pooled)
+        return cls(entry, parts, type_of(unit.operands["x"]).sharding)
+
+    def within(self, scope: str) -> "Finding":
+        return dataclasses.replace(self, entry=self.entry.within(scope))
+
+    def routed(self, platform: str, default_sharding: Any) -> FusedCall:
+        """`default_sharding` stands in if x's type names no mesh."""
+        sharding = default_sharding if self.sharding.mesh.empty else self.sharding
+        steps: list[Step] = []
+        try:
+            for first, problem in self.parts:
+                site = Site(platform, replicas=problem.norm.replicas.on(self.sharding.mesh))
+                steps.extend(preview.with_gradient(first, problem, site, sharding))
+        except UnsupportedError as error:
+            notes = [f"it raises UnsupportedError: {error}"]
+        else:
+            notes = self._why_not_kernels(steps)
+        passes = tuple((step.pass_, step.backend) for step in steps)
+        return dataclasses.replace(self.entry, passes=passes, notes=(*self.entry.notes, *notes))
+
+    def _why_not_kernels(self, steps: list[Step]) -> list[str]:
+        reasons = [step.choice.reasons["cuda"] for step in steps if step.backend == "xla"]
+        if len(self.parts) > 1 and steps[0].backend != "xla":
+            reasons = ["XLA normalises the pooled tensor"]
+        return [f"not on our kernels: {reason}" for reason in reasons[:1]]

@@ -1,0 +1,86 @@
+"""An activation that the kernels know moves into the call, however it is spelt."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jax.extend.core import Var
+
+from jax_cudnn_bn._fuse import matching
+from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of
+from jax_cudnn_bn._fuse.matching import Match
+from jax_cudnn_bn._fuse.unit import Unit
+from jax_cudnn_bn._spec import activations, expressions
+from jax_cudnn_bn._spec.activations import Activation
+from jax_cudnn_bn._spec.expressions import Expression
+
+_MOST_NODES = 24
+
+
+@dataclasses.dataclass(frozen=True)
+class Function(Match):
+    """Operations that compute one result from the end of a path, and from constants.
+
+    Attributes:
+      activation: what they compute, if the kernels know it.
+      is_private: whether nothing else reads the path's end, or anything that they compute from it.
+    """
+
+    activation: Activation | None
+    is_private: bool
+
+
+def functions(graph: Graph, value: Var) -> Iterator[Function]:
+    """Every elementwise function of a value that the program computes, the smallest first."""
+    path = matching.downstream(graph, value)
+    source = type_of(path.end)
+    known: dict[Var, tuple[Expression, set[Node]]] = {path.end: (expressions.INPUT, set())}
+
+    def read(atom: Atom) -> tuple[Expression, set[Node]]:
+        is_known = isinstance(atom, Var) and atom in known
+        return known[atom] if is_known else (matching.constant(graph, atom), set())  # type: ignore[index]
+
+    pending = graph.readers(path.end)
+    while pending and len(known) <= _MOST_NODES:
+        node = pending.pop(0)
+        if len(node.eqn.outvars) != 1 or node.result in known:
+            continue
+        operands, parts = zip(*map(read, node.eqn.invars), strict=True)
+        is_alike = getattr(node.result.aval, "shape", None) == source.shape
+        expression = expressions.of_equation(node.eqn, operands) if is_alike else None
+        if expression is None:
+            continue
+        nodes = {node}.union(*parts)
+        known[node.result] = expression, nodes
+        if type_of(node.result) == source:
+            inner = [path.end, *(other.result for other in nodes - {node})]
+            is_private = all(
+                not graph.is_output(v) and nodes.issuperset(graph.readers(v)) for v in inner
+            )
+            ordered = tuple(sorted(nodes, key=lambda node: node.rank))
+            activation = activations.recognise(expression, source.dtype)
+            yield Function(path, ordered, activation, is_private)
+        pending += graph.readers(node.result)
+
+
+def find(graph: Graph, value: Var) -> Function | None:
+    """The known activation that is the only use of a value."""
+    return next((f for f in functions(graph, value) if f.activation and f.is_private), None)
+
+
+def absorb(unit: Unit) -> None:
+    norm = unit.call.norm
+    if norm.activation or norm.copy_dtype is not None:
+        return
+    found = find(unit.graph, unit.y)
+    if found is None or found.activation is None:
+        return
+    activation = found.activation
+    # One that only selects commutes exactly with a widening cast, so the call keeps its type.
+    is_widened = type_of(found.result).dtype.itemsize > norm.dtype.itemsize
+    only_selects = activation.is_open is not None and not activation.parameter
+    unit.absorb(
+        found,
+        lambda arrays, call: (arrays, call.with_norm(activation=activation)),
+        dtype=norm.dtype if is_widened and only_selects else None,
+    )
+    unit.absorbed.append(activation.name)

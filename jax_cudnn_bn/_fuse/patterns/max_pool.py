@@ -1,0 +1,82 @@
+"""A max pool that alone reads y moves ahead of the normalisation."""
+
+import dataclasses
+import math
+
+from jax.extend.core import primitives
+
+from jax_cudnn_bn._fuse import matching, views
+from jax_cudnn_bn._fuse.graph import Node, type_of
+from jax_cudnn_bn._fuse.matching import Match
+from jax_cudnn_bn._fuse.unit import Unit
+from jax_cudnn_bn._primitives import norm, pooling
+from jax_cudnn_bn._primitives.pooling import Window, Windows
+from jax_cudnn_bn._routing import route
+from jax_cudnn_bn._spec.operands import Arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool(Match):
+    windows: Windows
+
+
+def find(unit: Unit) -> Pool | None:
+    if not _may_pool_first(unit):
+        return None
+    path = matching.downstream(unit.graph, unit.y, views.is_reshape)
+    node = unit.graph.only_reader(path.end)
+    if node is None or node.eqn.primitive is not primitives.reduce_window_max_p:
+        return None
+    windows = _windows(unit, node, path.labels)
+    return Pool(path, (node,), windows) if windows else None
+
+
+def absorb(unit: Unit) -> None:
+    pool, call = find(unit), unit.call
+    if pool is None:
+        return
+
+    def build(arrays: Arrays) -> Arrays:
+        results = pooling.norm_and_pool(arrays, call, pool.windows)
+        return results | {"y": pool.path.follow(results["y"])}
+
+    unit.replace(pool.all_nodes, build, results={"y": pool.result})
+    unit.absorbed.append("max pool")
+    unit.is_pooled = True
+
+
+def _may_pool_first(unit: Unit) -> bool:
+    call = unit.call
+    return (
+        unit.operation is norm.training
+        and unit.operands.keys() == {"x", "scale", "bias"}
+        and (call.norm.activation is None or call.norm.activation.keeps_order)
+        and call.norm.copy_dtype is None
+        and not route.is_pinned(call)
+        and not call.settings.forward_mode  # `pooling` uses a `custom_vjp`.
+    )
+
+
+def _windows(unit: Unit, pool: Node, labels: views.Labels) -> Windows | None:
+    """The pool's windows on x's axes, or None if it is not a plain pool within each channel."""
+    params, x = pool.eqn.params, type_of(unit.operands["x"])
+    if any(step != 1 for step in (*params["base_dilation"], *params["window_dilation"])):
+        return None
+    windows: list[Window | None] = [None] * x.ndim
+    geometry = params["window_dimensions"], params["window_strides"], params["padding"]
+    for axis, size, stride, padding in zip(labels, *geometry, strict=True):
+        if (size, stride, tuple(padding)) == (1, 1, (0, 0)):
+            continue
+        if axis is None or axis not in unit.problem.reduced_axes:
+            return None
+        if not all(isinstance(number, int) for number in (x.shape[axis], size, stride, *padding)):
+            return None
+        window = Window(x.shape[axis], size, stride, tuple(padding))
+        # Every window must hold an element.
+        if not all(0 <= edge < size for edge in padding) or min(window.length, window.count) < 1:
+            return None
+        if x.sharding.spec[axis] is not None:
+            return None
+        windows[axis] = window
+    positions = math.prod(window.span for window in windows if window)
+    return tuple(windows) if 1 < positions <= pooling.MAX_POSITIONS else None

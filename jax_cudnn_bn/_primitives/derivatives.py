@@ -1,0 +1,152 @@
+"""Derivative rules.
+
+`training` and `inference` are differentiated through a `jax.custom_vjp` that ties the forward
+kernels to the backward ones. vmap has by then done its work on the call, so it never meets the
+`custom_vjp`. Every other derivative is that of the formula.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+
+from jax_cudnn_bn import _compat
+from jax_cudnn_bn._backends import xla
+from jax_cudnn_bn._primitives import norm
+from jax_cudnn_bn._primitives.norm import Operation
+from jax_cudnn_bn._routing import route
+from jax_cudnn_bn._running import collectives, steps
+from jax_cudnn_bn._spec import operands
+from jax_cudnn_bn._spec.call import Call
+from jax_cudnn_bn._spec.operands import OUTPUTS, STATS, Arrays, only, result_names
+from jax_cudnn_bn._spec.problem import Problem, in_precision_of
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _tied_to_backward(operation: Operation, call: Call, arrays: Arrays, results: Arrays) -> Arrays:
+    """y, out of the `results` that a forward pass has computed from `arrays`."""
+    return only(results, *OUTPUTS)
+
+
+def _save(_: Operation, call: Call, arrays: Arrays, results: Arrays) -> tuple[Arrays, Arrays]:
+    return only(results, *OUTPUTS), operands.for_backward(call, arrays, results)
+
+
+def _backward(
+    operation: Operation, call: Call, saved: Arrays, cotangents: Arrays
+) -> tuple[dict[str, jax.Array | None], None]:
+    arrays = saved | {f"d{name}": array for name, array in only(cotangents, *OUTPUTS).items()}
+    given = operands.given_names(Problem.of(call, saved))
+    with in_precision_of(call.norm.dtype, saved["x"].dtype):
+        if operation is norm.inference:
+            given, results = (*given, "mean", "var"), _frozen_backward(arrays, call)
+        else:
+            results = norm.backward(arrays, call)
+    return {name: results.get(operands.gradient_of(name) or "") for name in given}, None
+
+
+_tied_to_backward.defvjp(_save, _backward)
+
+
+def _frozen_backward(arrays: Arrays, call: Call) -> Arrays:
+    """dx is left to XLA, which can fuse it with whatever the statistics' gradients add to it."""
+    sums = norm.gradient_sums(arrays, call)
+    problem = Problem.of(call, arrays)
+    dx = xla.frozen_input_gradient(problem, arrays | sums)
+    rstd = xla.inverse_deviation(problem, arrays["var"])
+    slope = arrays["scale"] * rstd
+    return sums | {
+        "dx": dx.astype(problem.dtype),
+        "dmean": -slope * sums["dbias"],
+        "dvar": -0.5 * slope * rstd * sums["dscale"],
+    }
+
+
+def _tangents_of(function: Callable[[Arrays], Arrays], arrays: Arrays, tangents: Arrays) -> Arrays:
+    """`jax.jvp` in just those arrays that have a tangent."""
+    moving = only(arrays, *tangents)
+    return jax.jvp(lambda moving: function(arrays | moving), (moving,), (tangents,))[1]
+
+
+def _stats_tangents(arrays: Arrays, tangents: Arrays, call: Call) -> Arrays:
+    """Kept out of the `custom_vjp`, so that JAX's own rules decide how replicas' cotangents add."""
+    if "x" not in tangents:
+        return {}
+    given = only(arrays, "x", "mask", "mean", "count")
+    return _linearised_moments(call.bare(arrays["x"].dtype), given, tangents["x"])
+
+
+# The checkpoint saves x for backward, which is saved anyway, rather than a centred copy of it.
+@functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
+def _linearised_moments(call: Call, arrays: Arrays, dx: jax.Array) -> Arrays:
+    replicas = call.norm.replicas
+    sums = jnp.stack(xla.moment_tangents(Problem.of(call, arrays), arrays, dx))
+    x_varies, mean_varies = (_compat.varying_axes(jax.typeof(arrays[n])) for n in ("x", "mean"))
+    typed = tuple(name for name in replicas.names if name in x_varies - mean_varies)
+    others = tuple(name for name in replicas.names if name not in typed)
+    sums = collectives.replica_sum(sums, replicas._replace(names=others))
+    if typed:
+        sums = lax.psum(sums, typed)
+    dmean, dvar = jnp.unstack(sums / jnp.maximum(arrays["count"], 1)[None])
+    return {"mean": dmean, "var": dvar}
+
+
+def _jvp_by_kernels(
+    operation: Operation, arrays: Arrays, tangents: Arrays, call: Call
+) -> tuple[Arrays, Arrays]:
+    is_training = operation is norm.training
+    call = route.for_backward(operation.pass_, Problem.of(call, arrays)).call
+    results = (norm.forward if is_training else norm.normalise)(arrays, call)
+    tied = functools.partial(_tied_to_backward, operation, call, results=results)
+    stats_tangents = _stats_tangents(arrays | results, tangents, call) if is_training else {}
+    return results, _tangents_of(tied, arrays, tangents) | stats_tangents
+
+
+def _jvp_by_formula(
+    operation: Operation, arrays: Arrays, tangents: Arrays, call: Call
+) -> tuple[Arrays, Arrays]:
+    results, pass_ = operation(arrays, call), operation.pass_
+    stats_tangents: Arrays = {}
+    if pass_ in ("moments", "forward"):
+        arrays = arrays | only(results, *STATS)
+        stats_tangents = _stats_tangents(arrays, tangents, call)
+        if pass_ == "moments":
+            return results, stats_tangents
+        pass_ = "normalise"
+    plain = call.with_settings(implementation="xla").with_saved(reserve_bytes=0)
+    if pass_ == "normalise":
+        plain = plain.with_saved(gate_axis=None)
+    problem = Problem.of(plain, arrays, partitioned=True)
+    formula = functools.partial(steps.run, pass_, problem, route.Site(replicas=call.norm.replicas))
+    return results, _tangents_of(formula, arrays, tangents | stats_tangents) | stats_tangents
+
+
+def _rule(
+    operation: Operation,
+    values: Sequence[jax.Array],
+    value_tangents: Sequence[Any],
+    *,
+    operands: tuple[str, ...],
+    call: Call,
+) -> tuple[list[jax.Array], list[Any]]:
+    arrays = dict(zip(operands, values, strict=True))
+    tangents = {
+        name: tangent
+        for name, tangent in zip(operands, value_tangents, strict=True)
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+    }
+    public = operation in (norm.training, norm.inference)
+    jvp = _jvp_by_kernels if public and not call.settings.forward_mode else _jvp_by_formula
+    with in_precision_of(call.norm.dtype, arrays["x"].dtype):
+        results, tangents = jvp(operation, arrays, tangents, call)
+    names = result_names(operation.pass_, call)
+    zeros = {name: ad.Zero(jax.typeof(results[name]).to_tangent_aval()) for name in names}
+    return [results[name] for name in names], [(zeros | tangents)[name] for name in names]
+
+
+for _operation in norm.ALL:
+    ad.primitive_jvps[_operation] = functools.partial(_rule, _operation)

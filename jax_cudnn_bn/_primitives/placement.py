@@ -1,0 +1,47 @@
+"""Gives a primitive's operands the varying axes and the sharding that it expects."""
+
+import jax
+from jax import lax
+from jax.sharding import NamedSharding
+
+from jax_cudnn_bn import _compat
+from jax_cudnn_bn._running.shards import Shards
+from jax_cudnn_bn._spec.call import Call
+from jax_cudnn_bn._spec.operands import Arrays
+from jax_cudnn_bn._spec.problem import Problem
+
+
+def placed_like_x(arrays: Arrays, call: Call) -> Arrays:
+    """Gives all operands the same varying axes, and x's Explicit sharding.
+
+    The transposes of these casts carry each gradient back to its primal's type.
+    """
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    varying = {name: _compat.varying_axes(jax.typeof(array)) for name, array in arrays.items()}
+    wanted = set(call.norm.replicas.names).union(*varying.values())
+    sharding = jax.typeof(arrays["x"]).sharding
+    shards = Shards.of(Problem.of(call, arrays), sharding.mesh, sharding.spec)
+
+    def place(name: str, array: jax.Array) -> jax.Array:
+        if sharding.mesh.explicit_axes:
+            array = _resharded(array, NamedSharding(sharding.mesh, shards.spec(name)))
+        axes = tuple(axis for axis in manual if axis in wanted - varying[name])
+        return lax.pcast(array, axes, to="varying")
+
+    return {name: place(name, array) for name, array in arrays.items()}
+
+
+def _resharded(array: jax.Array, target: NamedSharding) -> jax.Array:
+    current = jax.typeof(array).sharding
+    # Outside `jax.set_mesh`, an eager reshard cannot move an array onto a mesh; the lowering can.
+    left_to_lowering = current.mesh.empty and not isinstance(array, jax.core.Tracer)
+    if left_to_lowering or tuple(current.spec) == tuple(target.spec):
+        return array
+    return jax.sharding.reshard(array, target)
+
+
+def like(array: jax.Array, model: jax.Array) -> jax.Array:
+    """`array` with the axes of size 1 that `model` has, and its Explicit sharding."""
+    array = array.reshape(model.shape)
+    sharding = jax.typeof(model).sharding
+    return _resharded(array, sharding) if sharding.mesh.explicit_axes else array

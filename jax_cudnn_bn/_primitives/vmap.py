@@ -1,0 +1,169 @@
+"""vmap rules. The mapped axis becomes a group axis of the kernels, or joins their reduction."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import batching
+
+from jax_cudnn_bn import _compat
+from jax_cudnn_bn._primitives import norm
+from jax_cudnn_bn._primitives.norm import Operation
+from jax_cudnn_bn._running import collectives, steps
+from jax_cudnn_bn._spec.call import Call
+from jax_cudnn_bn._spec.operands import (
+    PER_CHANNEL,
+    STATS,
+    SUMS,
+    Arrays,
+    has_rank_of_x,
+    only,
+    result_names,
+    without,
+)
+from jax_cudnn_bn._spec.problem import in_precision_of
+
+
+@dataclasses.dataclass(frozen=True)
+class _Batch:
+    """Named arrays under one vmap, and the position of the mapped axis in those that have it."""
+
+    axis_data: Any
+    arrays: Arrays
+    dims: dict[str, int]
+
+    def __or__(self, other: "_Batch") -> "_Batch":
+        dims = without(self.dims, *other.arrays) | other.dims
+        return _Batch(self.axis_data, self.arrays | other.arrays, dims)
+
+    def only(self, *names: str) -> "_Batch":
+        return _Batch(self.axis_data, only(self.arrays, *names), only(self.dims, *names))
+
+    def without(self, *names: str) -> "_Batch":
+        return self.only(*without(self.arrays, *names))
+
+    def unmapped(self, arrays: Arrays) -> "_Batch":
+        return _Batch(self.axis_data, arrays, {})
+
+    def maps(self, *names: str) -> bool:
+        return any(name in self.dims for name in names)
+
+    def at(self, name: str, position: int) -> jax.Array:
+        """The array with the mapped axis at `position`, broadcast if it had none."""
+        array = self.arrays[name]
+        if name in self.dims:
+            return jnp.moveaxis(array, self.dims[name], position)
+        if name == "mask":
+            return jnp.expand_dims(array, position)
+        axis = self.axis_data
+        return batching.broadcast(array, axis.size, position, axis.explicit_mesh_axis)
+
+    def common(self, *names: str) -> "_Batch":
+        """Arrays known to be the same all along the mapped axis, without that axis."""
+        # A slice would fail on an axis that is empty or Explicit-sharded.
+        once = {
+            name: jnp.max(self.arrays[name], dim, initial=-math.inf)
+            for name, dim in only(self.dims, *names).items()
+        }
+        return self.unmapped(only(self.arrays, *names) | once)
+
+
+def _with_axis_at(position: int, call: Call) -> Call:
+    gate_axis = call.saved.gate_axis
+    call = call.with_norm(channel_axes=tuple(axis + 1 for axis in call.norm.channel_axes))
+    return call.with_saved(
+        gate_axis=None if gate_axis is None else gate_axis + (gate_axis >= position)
+    )
+
+
+def _grouped(operation: Operation, batch: _Batch, call: Call) -> _Batch:
+    """Every example is a problem of its own."""
+    call = _with_axis_at(0, call).with_norm(group_rank=call.norm.group_rank + 1)
+    results = operation({name: batch.at(name, 0) for name in batch.arrays}, call)
+    return _Batch(batch.axis_data, results, dict.fromkeys(results, 0))
+
+
+def _joined(operation: Operation, batch: _Batch, call: Call) -> _Batch:
+    """The examples form one problem. No per-channel operand may be mapped."""
+    position = call.norm.group_rank
+    moved = {name: batch.at(name, position) for name in filter(has_rank_of_x, batch.arrays)}
+    results = operation(batch.arrays | moved, _with_axis_at(position, call))
+    return _Batch(batch.axis_data, results, dict.fromkeys(filter(has_rank_of_x, results), position))
+
+
+def _independent(operation: Operation, batch: _Batch, call: Call) -> _Batch:
+    if not batch.dims:
+        return batch.unmapped(operation(batch.arrays, call))
+    if operation.pass_ in ("normalise", "input_gradient") and not batch.maps(*PER_CHANNEL):
+        return _joined(operation, batch, call)
+    results = _grouped(operation, batch, call)
+    return results if batch.maps("x", "mask") else results | results.common(*STATS)
+
+
+def _synchronised_forward(operation: Operation, batch: _Batch, call: Call) -> _Batch:
+    if not batch.maps("scale", "bias"):
+        return _joined(operation, batch, call)
+    bare = call.bare(batch.arrays["x"].dtype)
+    stats = _joined(norm.moments, batch.only("x", "mask"), bare)
+    normalise = norm.inference if operation is norm.training else norm.normalise
+    operands = batch | stats.only("mean", "var")
+    return stats | _independent(normalise, operands, call.local())
+
+
+def _synchronised_backward(batch: _Batch, call: Call) -> _Batch:
+    """The pass runs inside the map, so each example needs its own parameter gradients."""
+    batch |= batch.common(*STATS)
+    local = call.local()
+    operands = batch.without("count", "y")
+    if call.settings.implementation == "cudnn" and not batch.maps("scale", "bias"):
+        formula = local.with_settings(implementation="xla")
+        sums = _grouped(norm.gradient_sums, operands, formula).only(*SUMS)
+        return _joined(norm.backward, batch, call) | sums
+
+    sums = _grouped(norm.gradient_sums, operands, local)
+    scaled = jnp.stack([(sums.arrays[name] * batch.at("scale", 0)).sum(0) for name in SUMS])
+    totals = collectives.replica_sum(scaled, call.norm.replicas)
+    operands = batch.without("gate", "y") | sums
+    operands |= batch.unmapped(dict(zip(SUMS, jnp.unstack(totals), strict=True)))
+    return sums | _independent(norm.input_gradient, operands, local)
+
+
+def _rule(
+    operation: Operation,
+    axis_data: Any,
+    values: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    *,
+    operands: tuple[str, ...],
+    call: Call,
+) -> tuple[list[jax.Array], list[int | None]]:
+    mapped = only(dict(zip(operands, dims, strict=True)), *operands)
+    batch = _Batch(axis_data, dict(zip(operands, values, strict=True)), mapped)
+    names = result_names(operation.pass_, call)
+    named = axis_data.name in call.norm.replicas.names
+
+    unused = {}
+    if call.saved.reserve_bytes and (named or batch.dims):
+        # The reserve was sized for the unmapped problem, and cannot be split by example.
+        unused = {"reserve": _compat.varying_like(steps.unused_reserve(call), values[0])}
+        batch, call = batch.without("reserve"), call.with_saved(reserve_bytes=0)
+
+    if named:
+        call = call.with_norm(replicas=call.norm.replicas.without(axis_data.name))
+    with in_precision_of(call.norm.dtype, batch.arrays["x"].dtype):
+        if not named:
+            results = _independent(operation, batch, call)
+        elif operation is norm.backward:
+            results = _synchronised_backward(batch, call)
+        else:
+            results = _synchronised_forward(operation, batch, call)
+    results |= batch.unmapped(unused)
+    return [results.arrays[name] for name in names], [results.dims.get(name) for name in names]
+
+
+for _operation in norm.ALL:
+    batching.fancy_primitive_batchers[_operation] = functools.partial(_rule, _operation)

@@ -1,0 +1,109 @@
+"""The steps that run a pass. Lowering, tuning, `explain` and `fuse` all ask here."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from jax_cudnn_bn._backends import BACKENDS
+from jax_cudnn_bn._routing import layout, rules
+from jax_cudnn_bn._routing.rules import Choice, UnsupportedError
+from jax_cudnn_bn._spec.call import SPLIT, Call, Pass, Replicas
+from jax_cudnn_bn._spec.problem import Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Where a pass runs.
+
+    Attributes:
+      platform: as lowering names it. None stands for a machine that has every backend.
+      shards: the mesh axes that split x's reduced axes. Every result spans them.
+      replicas: the axes that the caller named. Parameter gradients stay local to these.
+    """
+
+    platform: str | None = None
+    shards: Replicas = dataclasses.field(default_factory=Replicas)
+    replicas: Replicas = dataclasses.field(default_factory=Replicas)
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the statistics span no other device."""
+        return not (self.shards.names or self.replicas.names)
+
+
+class Step(NamedTuple):
+    pass_: Pass
+    problem: Problem
+    choice: Choice
+
+    @property
+    def backend(self) -> str:
+        return self.choice.backend
+
+
+def route(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
+    """One fused step if a kernel takes it, or else the two split ones.
+
+    Raises:
+      UnsupportedError: a named implementation cannot run a step.
+    """
+    if pass_ == "backward" and problem.saved.reserve_bytes:
+        # A reserve is of use only to the backend that filled it.
+        first, *_ = route("forward", problem, site)
+        if not _reserve_bytes(first):
+            problem = problem.with_saved(reserve_bytes=0)
+
+    def step(part: Pass) -> Step:
+        # What follows the moments must not make a backend refuse them, or force a cast on x.
+        own = problem.bare(problem.dtype) if part == "moments" else problem
+        return Step(part, own, rules.choose(part, own, site.platform))
+
+    if pass_ not in SPLIT:
+        return [step(pass_)]
+    if site.is_alone and (fused := step(pass_)).backend != "xla":
+        return [fused]
+    reduce, apply = SPLIT[pass_]
+    first = step(reduce)
+    # XLA fuses an elementwise pass with its own reduction; a kernel there would only add a trip.
+    return [first, Step(apply, problem, first.choice) if first.backend == "xla" else step(apply)]
+
+
+def for_backward(pass_: Pass, problem: Problem) -> Problem:
+    """The problem of a forward pass that saves what its backward pass will need.
+
+    This is settled while tracing, before the platform and the sharding are known.
+    """
+    gate_axis = layout.choose_gate_axis(problem) if problem.norm.has_gate else None
+    problem = problem.with_saved(is_wanted=True, gate_axis=gate_axis)
+    if pass_ != "forward" or not all(isinstance(size, int) for size in problem.shape):
+        return problem
+    try:
+        first, *_ = route(pass_, problem, Site())
+    except UnsupportedError:  # Lowering raises it, and names the platform.
+        return problem
+    return problem.with_saved(reserve_bytes=_reserve_bytes(first))
+
+
+def is_pinned(call: Call) -> bool:
+    """Whether the settings ask for a particular kernel, which must then get the whole call."""
+    implementation, mode = call.settings.implementation, call.settings.mode
+    return mode != "auto" if implementation == "auto" else implementation != "xla"
+
+
+def may_take_a_kernel(problem: Problem) -> bool:
+    """Whether any machine would normalise by given statistics outside XLA."""
+    is_raced = problem.settings.autotune and problem.settings.implementation == "auto"
+    return is_pinned(problem) or is_raced or route("normalise", problem, Site())[0].backend != "xla"
+
+
+def platform_of(device: Any) -> str:
+    """The name that lowering gives the device's platform, where the device says just "gpu"."""
+    if device.platform != "gpu":
+        return device.platform
+    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+
+
+def _reserve_bytes(step: Step) -> int:
+    if step.pass_ != "forward":
+        return 0
+    seen = layout.Handover.of(step.problem, step.backend).problem
+    return BACKENDS[step.backend].reserve_bytes(seen)

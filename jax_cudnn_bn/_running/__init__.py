@@ -1,0 +1,1 @@
+"""Runs a routed call on one device's share of the data."""

@@ -1,0 +1,79 @@
+"""Sums and merged statistics across mapped axes."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_cudnn_bn import _compat
+from jax_cudnn_bn._spec.call import Replicas
+from jax_cudnn_bn._spec.operands import STATS, Arrays
+
+
+def psum(value: jax.Array, replicas: Replicas) -> jax.Array:
+    if not replicas.names:
+        return value
+    return lax.psum(value, replicas.names, axis_index_groups=replicas.groups)
+
+
+def merge(stats: Arrays, replicas: Replicas) -> Arrays:
+    """The statistics of all replicas' data, from one all-reduce.
+
+    Summing raw moments would cancel catastrophically, so each replica fills its own row of a
+    table, and every replica merges the rows in the same order.
+    """
+    if not replicas.names:
+        return stats
+    own = jnp.stack([stats[name] for name in STATS])
+    rows = math.prod(lax.axis_size(name) for name in replicas.names)
+    table = jnp.zeros_like(own, shape=(rows, *own.shape))
+    table = lax.dynamic_update_index_in_dim(table, own, lax.axis_index(replicas.names), axis=0)
+    means, variances, sizes = jnp.unstack(psum(table, replicas), axis=1)
+    size = sizes.sum(0)
+    weights = sizes / jnp.maximum(size, 1)[None]
+    pivot = jnp.take_along_axis(means, sizes.argmax(0)[None], axis=0)
+    gaps = jnp.where(sizes > 0, means - pivot, 0)
+    offset = (weights * gaps).sum(0)
+    var = (weights * (variances + jnp.square(gaps - offset[None]))).sum(0)
+    return {"mean": pivot[0] + offset, "var": var, "count": size}
+
+
+def replica_sum(value: jax.Array, replicas: Replicas) -> jax.Array:
+    """`lax.psum` with a result typed like its operand, and so its own transpose.
+
+    `lax.psum` itself fails on a vmap axis that is symbolic, Explicit-sharded, or inside a
+    `shard_map` that checks varying axes, and on index groups there.
+    """
+    return _replica_sum.bind(value, replicas=replicas) if replicas.names else value
+
+
+def _batch(
+    axis_data: Any, operands: Sequence[jax.Array], dims: Sequence[Any], *, replicas: Replicas
+) -> tuple[jax.Array, int | None]:
+    (value,), (dim,) = operands, dims
+    if axis_data.name not in replicas.names:
+        return replica_sum(value, replicas), dim
+    if dim is None:
+        total = value * jnp.asarray(axis_data.size).astype(value.dtype)
+    else:
+        total = value.sum(dim)
+    return replica_sum(total, replicas.without(axis_data.name)), None
+
+
+def _lower(ctx: mlir.LoweringRuleContext, value: Any, *, replicas: Replicas) -> Any:
+    total = functools.partial(psum, replicas=replicas.on(_compat.mesh(ctx)))
+    with _compat.untyped_replicas(ctx) as ctx:
+        return mlir.lower_fun(total, multiple_results=False)(ctx, value)
+
+
+_replica_sum = Primitive("batch_norm_replica_sum")
+_replica_sum.def_abstract_eval(lambda aval, *, replicas: aval)
+ad.deflinear2(_replica_sum, lambda cotangent, _, *, replicas: [replica_sum(cotangent, replicas)])
+batching.fancy_primitive_batchers[_replica_sum] = _batch
+mlir.register_lowering(_replica_sum, _lower)

@@ -1,0 +1,100 @@
+"""How a call's arrays are split over a mesh, and what one device does with its share."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jax_cudnn_bn._routing.route import Site
+from jax_cudnn_bn._running import collectives, steps, tuning
+from jax_cudnn_bn._spec import gate, operands
+from jax_cudnn_bn._spec.call import Pass, Replicas
+from jax_cudnn_bn._spec.operands import Arrays, without
+from jax_cudnn_bn._spec.problem import Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Shards:
+    """How x is split over a mesh, and with it every other array.
+
+    Attributes:
+      problem: the whole one.
+      mesh_axes: for each axis of x, the mesh axes that split it.
+      whole_gate: the gate stays unsplit along its packed axis, as shards may end inside a byte.
+    """
+
+    problem: Problem
+    mesh: Any
+    mesh_axes: tuple[tuple[Hashable, ...], ...]
+    whole_gate: bool
+
+    @classmethod
+    def of(cls, problem: Problem, mesh: Any, spec: Any, whole_gate: bool = False) -> "Shards":
+        entries = [*spec, *[None] * (len(problem.shape) - len(spec))]
+        mesh_axes = []
+        for axis, (size, entry) in enumerate(zip(problem.shape, entries, strict=True)):
+            kept: tuple[Hashable, ...] = ()
+            for name in entry if isinstance(entry, tuple) else (entry,):
+                # XLA pads uneven shards, and a kernel would count the padding.
+                if name is None or (isinstance(size, int) and size % mesh.shape[name]):
+                    break
+                kept, size = (*kept, name), size // mesh.shape[name]
+            mesh_axes.append(kept)
+            whole_gate |= axis == problem.saved.gate_axis and size % gate.BITS_PER_BYTE != 0
+        return cls(problem, mesh, tuple(mesh_axes), whole_gate)
+
+    def spec(self, name: str) -> PartitionSpec:
+        unsplit = (
+            None,
+            self.problem.saved.gate_axis if name == "gate" and self.whole_gate else None,
+        )
+        axes = operands.axes_of(name, self.problem)
+        return PartitionSpec(*(None if a in unsplit else self.mesh_axes[a] or None for a in axes))
+
+    def replicas(self, *axes: int) -> Replicas:
+        names = (name for axis in axes for name in self.mesh_axes[axis])
+        return Replicas(tuple(name for name in names if self.mesh.shape[name] > 1))
+
+    def site(self, site: Site) -> Site:
+        return dataclasses.replace(site, shards=self.replicas(*self.problem.reduced_axes))
+
+    def run(self, pass_: Pass, site: Site, arrays: Arrays, tune_on: Any = None) -> Arrays:
+        """Runs the pass on this device's shard."""
+        site = self.site(site)
+        own = Problem.of(self.problem, arrays, partitioned=self.problem.partitioned)
+        unused: Arrays = {}
+        free_axes = set(self.mesh.axis_names) - set(self.mesh.manual_axes)
+        if own.saved.reserve_bytes and any(self.mesh.shape[name] > 1 for name in free_axes):
+            # The two passes may be sharded differently, and so not see the same problem.
+            unused = {"reserve": steps.unused_reserve(own)}
+            arrays, own = without(arrays, "reserve"), own.with_saved(reserve_bytes=0)
+        own = tuning.tuned(pass_, own, site, tune_on)
+
+        axis = own.saved.gate_axis
+        if axis is None or not self.whole_gate or not self.replicas(axis).names:
+            results = steps.run(pass_, own, site, arrays)
+        else:
+            results = self._run_with_whole_gate(pass_, own, site, arrays, axis)
+        return results | unused if pass_ == "forward" else results
+
+    def _run_with_whole_gate(
+        self, pass_: Pass, problem: Problem, site: Site, arrays: Arrays, axis: int
+    ) -> Arrays:
+        peers = self.replicas(axis)
+        whole_size, size = self.problem.shape[axis], problem.shape[axis]
+        start = lax.axis_index(peers.names) * size
+        if "gate" in arrays:
+            whole = gate.unpack(arrays["gate"], axis, whole_size)
+            own = lax.dynamic_slice_in_dim(whole, start, size, axis)
+            arrays = arrays | {"gate": gate.pack(own, axis)}
+        results = steps.run(pass_, problem, site, arrays)
+        if "gate" in results:
+            own = gate.unpack(results["gate"], axis, size)
+            whole = jnp.zeros((*own.shape[:axis], whole_size, *own.shape[axis + 1 :]), bool)
+            whole = lax.dynamic_update_slice_in_dim(whole, own, start, axis)
+            # No two peers set one bit.
+            results["gate"] = collectives.psum(gate.pack(whole, axis), peers)
+        return results

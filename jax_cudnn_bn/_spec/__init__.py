@@ -1,0 +1,1 @@
+"""What a call computes, as data. Nothing here knows a backend."""

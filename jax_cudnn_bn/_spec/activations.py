@@ -1,0 +1,72 @@
+"""The activations that the kernels know. Each has a functor of its name in `cc/`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_cudnn_bn._spec import expressions
+from jax_cudnn_bn._spec.expressions import Expression
+
+Function = Callable[..., jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    """An elementwise function. The formula's slope and `fuse`'s pattern derive from `function`.
+
+    Attributes:
+      function: takes z, and then the parameter if there is one.
+      is_monotone: given the parameter, whether a larger z never gives a smaller result.
+      is_open: where the slope is 1, if it is constant everywhere else. One bit then gives it.
+    """
+
+    name: str
+    function: Function = field(compare=False, repr=False)
+    parameter: float | None = None
+    is_monotone: Callable[[Any], bool] = field(default=lambda _: False, compare=False, repr=False)
+    is_open: Function | None = field(default=None, compare=False, repr=False)
+
+    def __call__(self, z: jax.Array) -> jax.Array:
+        return self.function(z) if self.parameter is None else self.function(z, self.parameter)
+
+    @property
+    def keeps_order(self) -> bool:
+        return self.is_monotone(self.parameter)
+
+
+KNOWN = (
+    Activation("relu", jax.nn.relu, is_monotone=lambda _: True, is_open=lambda z: z > 0),
+    Activation(
+        "relu6", jax.nn.relu6, is_monotone=lambda _: True, is_open=lambda z: (z > 0) & (z < 6)
+    ),
+    Activation("silu", jax.nn.silu),
+)
+BY_NAME = {activation.name: activation for activation in KNOWN}
+
+
+def recognise(expression: Expression, dtype: Any) -> Activation | None:
+    """The known activation that has this value and derivative. A name would prove nothing."""
+    # Their own constants are given to the precision of float32.
+    dtype = np.dtype(np.float32 if dtype == np.float64 else dtype)
+    for known in KNOWN:
+        parameters: Iterable[float | None] = [None]
+        if known.parameter is not None:
+            parameters = [
+                c for c in (*expressions.constants_in(expression), 1.0) if math.isfinite(c)
+            ]
+        for parameter in parameters:
+            candidate = dataclasses.replace(known, parameter=parameter)
+            if expressions.same(_expression_of(candidate, dtype), expression, dtype):
+                return candidate
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _expression_of(activation: Activation, dtype: np.dtype) -> Expression:
+    return expressions.of_function(lambda z: activation(z), dtype)

@@ -1,0 +1,191 @@
+"""The steps that random programs are made of: what `fuse` takes, and near misses that it must not.
+
+A step maps a state to a new one. `h` is the tensor under way, `skip` the block's input, `side` a
+list of further results, and `p` the parameters.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jax_cudnn_bn as bn
+
+CHANNELS = 8
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=("h", "skip", "side", "p"),
+    meta_fields=("axis_name",),
+)
+@dataclasses.dataclass(frozen=True)
+class State:
+    h: jax.Array
+    skip: jax.Array
+    side: tuple
+    p: dict
+    axis_name: Any
+
+    def to(self, h, *side):
+        return dataclasses.replace(self, h=h, side=(*self.side, *side))
+
+    @property
+    def dtype(self):
+        """The type that the program computes in."""
+        return self.p["unit"].dtype
+
+
+def parameters(rng):
+    scale = rng.normal(0, 1.5, CHANNELS)
+    bias = rng.normal(0.3, 1, CHANNELS)
+    # These put a whole channel exactly on a kink.
+    scale[:2], bias[:2] = 0, rng.choice([0, 0, 3, -3, 6], 2)
+    return {"scale": scale, "bias": bias, "shift": rng.normal(0, 1, CHANNELS), "rate": 0.3}
+
+
+def on_h(function):
+    return lambda s: s.to(function(s.h))
+
+
+def _norm(s, x, **options):
+    return bn.batch_norm_training(x, s.p["scale"], s.p["bias"], axis_name=s.axis_name, **options)
+
+
+def _positions(s):
+    """A mask that owes nothing to rounding."""
+    return s.p["data"][..., :1] > -0.3
+
+
+def _norm_with_statistics(s):
+    y, batch = _norm(s, s.h)
+    return s.to(y, batch.mean + jnp.zeros_like(s.skip), batch.var + jnp.zeros_like(s.skip))
+
+
+def _channels_first(s):
+    y, _ = _norm(s, s.h.transpose(0, 3, 1, 2), axis=1)
+    return s.to(y.transpose(0, 2, 3, 1))
+
+
+def _frozen(s):
+    mean, var = s.p["shift"], 1 + s.p["scale"] ** 2
+    return s.to(bn.batch_norm_inference(s.h, s.p["scale"], s.p["bias"], mean, var))
+
+
+NORMS = [
+    lambda s: s.to(_norm(s, s.h)[0]),
+    lambda s: s.to(_norm(s, s.h)[0]),
+    lambda s: s.to(_norm(s, s.h, dtype=jnp.float32)[0]),
+    lambda s: s.to(_norm(s, s.h.astype(jnp.float32))[0]),
+    lambda s: s.to(_norm(s, s.h, mask=_positions(s))[0]),
+    lambda s: s.to(_norm(s, s.h, residual=s.skip)[0]),
+    lambda s: s.to(_norm(s, s.h, activation="relu")[0]),
+    _norm_with_statistics,
+    _channels_first,
+    _frozen,
+]
+
+
+def _second_branch(s):
+    return dataclasses.replace(s, skip=_norm(s, jnp.sin(s.skip))[0])
+
+
+def _residual_from_statistics(s):
+    y, batch = _norm(s, s.h)
+    return s.to(y + s.skip * batch.var.astype(y.dtype))
+
+
+def _flat(h):
+    return h.reshape(h.shape[0], -1, h.shape[-1])
+
+
+ADDS = [
+    [lambda s: s.to(s.h + s.skip)],
+    [lambda s: s.to(jnp.cos(s.skip) + s.h)],
+    [lambda s: s.to(s.h + s.skip.astype(jnp.float32))],
+    [_second_branch, lambda s: s.to(s.h + s.skip)],
+    [lambda s: s.to((_flat(s.h) + _flat(s.skip)).reshape(s.h.shape))],
+    [lambda s: s.to((s.h.swapaxes(1, 2) + s.skip).swapaxes(1, 2))],
+    # Near misses.
+    [lambda s: s.to(s.h + s.skip[:, :1])],
+    [lambda s: s.to(s.h - s.skip)],
+    [lambda s: s.to(s.h + s.h)],
+    [lambda s: s.to(s.h + s.skip + s.skip)],
+    [_residual_from_statistics],
+]
+
+
+@jax.custom_jvp
+def _straight_through(x):
+    return jnp.maximum(x, 0)
+
+
+_straight_through.defjvps(lambda dx, *_: dx)
+
+
+def _shared_sigmoid(s):
+    gate = jax.nn.sigmoid(s.h)
+    return s.to(s.h * gate, gate)
+
+
+ACTIVATIONS = [
+    *map(on_h, [jax.nn.relu, jax.nn.relu, jax.nn.relu6, jax.nn.silu]),
+    on_h(lambda h: jax.nn.sigmoid(h) * h),
+    # Near misses.
+    *map(on_h, [jnp.tanh, _straight_through]),
+    on_h(lambda h: jnp.maximum(h, 0)),
+    on_h(lambda h: h * jax.nn.sigmoid(1.702 * h)),
+    on_h(lambda h: h * lax.stop_gradient(jax.nn.sigmoid(h))),
+    _shared_sigmoid,
+]
+
+
+def _pooled(h, window=(3, 3), strides=(2, 2)):
+    return nn.max_pool(h, window, strides, "SAME")
+
+
+READERS = [
+    lambda s: s.to(s.skip, _pooled(s.h)),
+    lambda s: s.to(s.skip, _pooled(s.h.swapaxes(1, 2), (2, 3), (2, 1))),
+    lambda s: s.to(s.skip, s.h.mean((1, 2))),
+    lambda s: s.to(s.skip, jnp.pad(s.h, [(0, 0), (0, 1), (0, 1), (0, 0)])),
+    lambda s: s.to(s.h, jnp.sin(s.h)),
+    lambda s: s.to(s.h, s.h),
+    # Near misses.
+    lambda s: s.to(s.skip, _pooled(s.h.swapaxes(2, 3))),
+    lambda s: s.to(s.h, _pooled(s.h)),
+    lambda s: s.to(s.skip, -_pooled(-s.h)),
+]
+
+BETWEEN = [
+    lambda s: s.to(s.h, s.h),
+    lambda s: s.to(s.h.astype(s.dtype)),
+    on_h(lambda h: h.astype(jnp.float32)),
+    on_h(lambda h: h[None].squeeze(0)),
+    on_h(lambda h: h.swapaxes(1, 2)),
+]
+
+
+def _start_block(s):
+    return dataclasses.replace(s, h=(s.h + 0.5 * s.p["data"]).astype(s.dtype), skip=s.h)
+
+
+def block(rng):
+    """The steps of one norm, with what precedes and follows it."""
+
+    def maybe(chance, options):
+        return [rng.choice(options)] if rng.random() < chance else []
+
+    return [
+        _start_block,
+        rng.choice(NORMS),
+        *maybe(0.15, BETWEEN),
+        *(step for steps in maybe(0.5, ADDS) for step in steps),
+        *maybe(0.15, BETWEEN),
+        *maybe(0.8, ACTIVATIONS),
+        *maybe(0.4, READERS),
+    ]

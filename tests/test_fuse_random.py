@@ -1,0 +1,35 @@
+"""`fuse` changes nothing in random programs. `--random-programs` sets how many."""
+
+import jax
+import pytest
+
+from tests import emulator
+from tests.random_programs import Program
+
+_PER_TEST = 4
+
+
+def pytest_generate_tests(metafunc):
+    if "first_seed" in metafunc.fixturenames:
+        count = metafunc.config.getoption("--random-programs")
+        metafunc.parametrize("first_seed", range(0, count, _PER_TEST))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def kernels_on_every_device():
+    with emulator.cuda_on_cpu():
+        yield
+
+
+def test_results_and_gradients_stay_the_same(first_seed):
+    for seed in range(first_seed, first_seed + _PER_TEST):
+        Program(seed).check()
+    if first_seed % 100 == 0:
+        jax.clear_caches()  # A long run would keep every program.
+
+
+def test_the_programs_meet_every_pattern():
+    calls = [call for seed in range(150) for call in Program(seed).report().calls]
+    taken = {name for call in calls for name in (*call.before, *call.absorbed)}
+    assert taken == {"add", "relu", "relu6", "silu", "max pool"}
+    assert 0.2 < sum(bool(call.absorbed) for call in calls) / len(calls) < 0.8
