@@ -18,7 +18,7 @@ find_package(Python 3.11 REQUIRED
 include(cmake/dependencies.cmake)
 enable_language(CUDA)
 
-file(GLOB sources CONFIGURE_DEPENDS cc/*.cc cc/cuda/*.cc cc/cuda/*.cu cc/cudnn/*.cc cc/ffi/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cc/*.cc cc/*.cu)
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_native PRIVATE cc)
 target_include_directories(_native SYSTEM PRIVATE

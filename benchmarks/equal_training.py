@@ -1,14 +1,16 @@
-"""Checks that the fused layers train like Flax's own, on the demo's model and digits.
+"""Checks that the fused layers train like Flax's own, on the demo's digits.
 
 Each seed fixes the initial weights and the order of the images for both variants. They pass if, in
 every epoch's loss and in the final accuracy, the two runs of one seed differ on average by no more
 than the original's runs differ between seeds.
 
     python -m benchmarks.equal_training --json equal_training.json
+    python -m benchmarks.equal_training --model bottleneck
 """
 
 import argparse
 import concurrent.futures
+import functools
 import json
 import pathlib
 from typing import Any
@@ -19,12 +21,32 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_bn as bn
+from benchmarks.models.linen_resnet import Bottleneck
 from examples import train_digits as digits
 
 
-def compare(seeds: int, epochs: int, dtype: str) -> dict[str, Any]:
-    original = digits.ResNet(nn.BatchNorm, jnp.dtype(dtype))
-    swapped = digits.ResNet(dtype=jnp.dtype(dtype))
+class BottleneckNet(digits.ResNet):
+    """ResNet-50's blocks in bfloat16, on images large enough for the linear kernels to pay."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, training: bool) -> jax.Array:
+        norm = functools.partial(
+            self.batch_norm, use_running_average=not training, momentum=0.9, dtype=jnp.bfloat16
+        )
+        x = nn.relu(norm()(nn.Conv(64, (3, 3), dtype=jnp.bfloat16)(x)))
+        x = nn.relu(norm()(nn.Conv(64, (3, 3), dtype=jnp.bfloat16)(x)))
+        x = x.repeat(6, 1).repeat(6, 2)
+        for width, stride in (64, 1), (64, 1), (128, 2):
+            x = Bottleneck(width, stride, norm)(x)
+        return nn.Dense(10)(x.mean((1, 2)))
+
+
+MODELS = {"demo": digits.ResNet, "bottleneck": BottleneckNet}
+
+
+def compare(seeds: int, epochs: int, dtype: str, model: str = "demo") -> dict[str, Any]:
+    original = MODELS[model](nn.BatchNorm, jnp.dtype(dtype))
+    swapped = MODELS[model](dtype=jnp.dtype(dtype))
     trainers = {
         "original": digits.Trainer(original, original.apply, epochs),
         "fused": digits.Trainer(swapped, bn.fuse(swapped.apply), epochs),
@@ -54,6 +76,7 @@ def compare(seeds: int, epochs: int, dtype: str) -> dict[str, Any]:
             result["accuracy"].append(accuracy)
             print(f"seed {seed} {name:8} loss {loss:.5f} accuracy {accuracy:.2%}", flush=True)
     results["fused"]["custom_calls"] = digits.kernel_calls(compiled["fused step"])
+    results["fused"]["linear_layers"] = programs["fused step"].as_text().count("linear_moments")
     return results
 
 
@@ -78,6 +101,7 @@ def summarise(results: dict[str, Any]) -> tuple[str, bool]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Compare training on Flax's layer and on ours.")
+    parser.add_argument("--model", choices=MODELS, default="demo")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--epochs", type=int, default=12)
     default_dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
@@ -87,10 +111,11 @@ def main() -> None:
     if arguments.seeds < 2 or arguments.epochs < 1:
         parser.error("a spread needs at least two seeds and one epoch")
 
-    results = compare(arguments.seeds, arguments.epochs, arguments.dtype)
+    results = compare(arguments.seeds, arguments.epochs, arguments.dtype, arguments.model)
     table, equal = summarise(results)
     device = jax.devices()[0].device_kind
     print(f"\n{device}, {arguments.dtype}, custom calls: {dict(results['fused']['custom_calls'])}")
+    print(f"Layers on the linear kernels: {results['fused']['linear_layers']}")
     print(table)
     if arguments.json:
         record = {"device": device, "dtype": arguments.dtype, "equal": equal, **results}

@@ -5,10 +5,11 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "cuda/device.h"
+#include "cuda/common/device.h"
 #include "cudnn/library.h"
 #include "ffi/cuda_handlers.h"
 #include "ffi/cudnn_handlers.h"
+#include "ffi/linear_handlers.h"
 #include "ffi/target.h"
 
 namespace nb = nanobind;
@@ -21,7 +22,8 @@ nb::capsule Capsule(XLA_FFI_Handler* handler) {
 
 nb::dict Targets() {
   nb::dict targets;
-  for (const auto& table : {bn::ffi::CudaHandlers(), bn::ffi::CudnnHandlers()}) {
+  for (const auto& table :
+       {bn::ffi::CudaHandlers(), bn::ffi::LinearHandlers(), bn::ffi::CudnnHandlers()}) {
     for (const bn::ffi::Target& target : table) {
       nb::dict stages;
       stages["execute"] = Capsule(target.execute);

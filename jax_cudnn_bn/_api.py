@@ -10,7 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_cudnn_bn import _arguments
 from jax_cudnn_bn._arguments import Axis, AxisIndexGroups, AxisName
 from jax_cudnn_bn._primitives import norm, placement
-from jax_cudnn_bn._spec.operands import STATS, only
+from jax_cudnn_bn._spec.activations import ActivationLike
+from jax_cudnn_bn._spec.operands import STATS, Arrays, only
 
 
 @jax.tree_util.register_dataclass
@@ -37,15 +38,24 @@ jax.export.register_pytree_node_serialization(
 )
 
 
+def _run(operation: norm.Operation, given: dict[str, Any], **options: Any) -> Arrays:
+    options["activation"], after = _arguments.split_activation(options.get("activation"))
+    arrays, call = _arguments.prepare(given, **options)
+    if after is None:
+        return operation(arrays, call)
+    results = operation(arrays, call.with_neighbours(reader="unknown"))
+    return results | {"y": after(results["y"])}
+
+
 def train(given: dict[str, Any], **options: Any) -> tuple[jax.Array, Moments]:
     """`batch_norm_training` for the layers, which may also say what its neighbours are."""
-    results = norm.training(*_arguments.prepare(given, **options))
+    results = _run(norm.training, given, **options)
     return results["y"], Moments(**only(results, *STATS))
 
 
 def infer(given: dict[str, Any], *, frozen: bool = True, **options: Any) -> jax.Array:
     """`batch_norm_inference` for the layers. Statistics that come from x are not `frozen`."""
-    return norm.inference(*_arguments.prepare(given, frozen=frozen, **options))["y"]
+    return _run(norm.inference, given, frozen=frozen, **options)["y"]
 
 
 def measure(given: dict[str, Any], **options: Any) -> Moments:
@@ -62,7 +72,7 @@ def batch_norm_training(
     layout: str | None = None,
     epsilon: float = 1e-5,
     residual: ArrayLike | None = None,
-    activation: str | None = None,
+    activation: ActivationLike = None,
     mask: ArrayLike | None = None,
     axis_name: AxisName = None,
     axis_index_groups: AxisIndexGroups = None,
@@ -82,7 +92,8 @@ def batch_norm_training(
       layout: instead of `axis`: "NHWC" for the last axis, "NCHW" for axis 1.
       epsilon: added to the variance; at least 0.
       residual: of x's shape, added before the activation.
-      activation: None, "relu", "relu6" or "silu".
+      activation: a name such as "relu" or "gelu", or an elementwise function. One that the
+        kernels do not know is applied after them.
       mask: broadcasts to x. False positions stay out of the statistics but are still normalised.
       axis_name: the vmap, shard_map or pmap axes that the statistics also span.
       axis_index_groups: splits a mesh axis into groups that each have their own statistics.
@@ -121,7 +132,7 @@ def batch_norm_inference(
     layout: str | None = None,
     epsilon: float = 1e-5,
     residual: ArrayLike | None = None,
-    activation: str | None = None,
+    activation: ActivationLike = None,
     dtype: DTypeLike | None = None,
     implementation: str | None = None,
 ) -> jax.Array:

@@ -15,7 +15,7 @@ from jax.extend.core import InconclusiveDimensionOperation
 from jax_cudnn_bn import config
 from jax_cudnn_bn._primitives.placement import placed_like_x
 from jax_cudnn_bn._spec import activations
-from jax_cudnn_bn._spec.activations import Activation
+from jax_cudnn_bn._spec.activations import Activation, Function
 from jax_cudnn_bn._spec.call import Call, Neighbours, Norm, Replicas
 from jax_cudnn_bn._spec.operands import Arrays
 from jax_cudnn_bn._spec.problem import Problem
@@ -33,7 +33,7 @@ def prepare(
     axis: Axis = None,
     layout: str | None = None,
     epsilon: float = 1e-5,
-    activation: str | None = None,
+    activation: Activation | None = None,
     axis_name: AxisName = None,
     axis_index_groups: AxisIndexGroups = None,
     dtype: Any = None,
@@ -53,7 +53,7 @@ def prepare(
         channel_axes=_channel_axes(axis, settings.layout, x.shape, mapped=bool(names)),
         dtype=x.dtype if dtype is None else _output_dtype(dtype),
         epsilon=_epsilon(epsilon),
-        activation=_activation(activation),
+        activation=activation,
         replicas=Replicas(names, _index_groups(axis_index_groups, names)),
         frozen=frozen,
     )
@@ -142,13 +142,18 @@ def _epsilon(epsilon: Any) -> float:
     return value
 
 
-def _activation(activation: Any) -> Activation | None:
+def split_activation(activation: Any) -> tuple[Activation | None, Function | None]:
+    """What the call computes, or else the function to apply after it."""
+    if callable(activation):
+        known = activations.of_function(activation)
+        return (known, None) if known else (None, activation)
     if activation is not None and activation not in tuple(activations.BY_NAME):
         raise ValueError(
-            f"activation must be None, 'relu', 'relu6' or 'silu'; got {activation!r}. "
-            "Apply any other function to the result."
+            f"activation must be None, a function, or one of "
+            f"{', '.join(map(repr, activations.BY_NAME))}; got {activation!r}."
+            + config.suggestion(activation, activations.BY_NAME)
         )
-    return activations.BY_NAME.get(activation)
+    return activations.BY_NAME.get(activation), None
 
 
 def _axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:

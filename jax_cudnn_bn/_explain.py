@@ -109,11 +109,12 @@ def _describe(x: Any, training: bool, layer: bool, options: dict[str, Any]) -> P
     keywords = only(options, *_ARGUMENTS)
     if layer:
         keywords["neighbours"] = _layers.neighbours("activation" in keywords or "residual" in given)
+    keywords["activation"], after = _arguments.split_activation(keywords.get("activation"))
     found = []
 
     def prepare(given: dict[str, Any]) -> None:
         arrays, call = _arguments.prepare(given, frozen=not training, **keywords)
-        found.append(Problem.of(call, arrays))
+        found.append(Problem.of(call.with_neighbours(reader="unknown") if after else call, arrays))
 
     with config.override(**only(options, *_SETTINGS)):
         jax.eval_shape(prepare, given)

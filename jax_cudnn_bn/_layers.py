@@ -10,8 +10,9 @@ import numpy as np
 
 from jax_cudnn_bn import _api
 from jax_cudnn_bn._api import Moments
-from jax_cudnn_bn._arguments import AxisIndexGroups, AxisName
+from jax_cudnn_bn._arguments import AxisIndexGroups, AxisName, split_activation
 from jax_cudnn_bn._routing.rules import UnsupportedError
+from jax_cudnn_bn._spec.activations import ActivationLike
 from jax_cudnn_bn._spec.call import Neighbours
 
 _FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
@@ -30,7 +31,7 @@ class Layer:
 
     axis: int | Iterable[int]
     epsilon: float
-    activation: str | None
+    activation: ActivationLike
     implementation: str | None
     mode: str | None
     unbiased: bool
@@ -56,7 +57,9 @@ class Layer:
     def finish(self, y: jax.Array, residual: jax.Array | None) -> jax.Array:
         """Applies the residual and the activation to the result of the framework's layer."""
         y = y if residual is None else y + residual
-        return y if self.activation is None else getattr(jax.nn, self.activation)(y)
+        known, other = split_activation(self.activation)
+        function = known or other
+        return y if function is None else function(y)
 
     def channel_axes(self, x: Any) -> tuple[int, ...]:
         axes = tuple(self.axis) if isinstance(self.axis, Iterable) else (self.axis,)

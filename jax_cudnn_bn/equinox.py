@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn_bn import _layers
+from jax_cudnn_bn._spec.activations import ActivationLike
 from jax_cudnn_bn.config import Mode
 
 __all__ = ["BatchNorm"]
@@ -19,14 +20,14 @@ class BatchNorm(eqx.nn.BatchNorm):
     `mode="batch"` is the faster one: `"ema"` cannot use the fused training kernels.
 
     Attributes:
-      activation: `"relu"`, `"relu6"` or `"silu"`, applied last.
+      activation: a name such as `"relu"`, or an elementwise function. It is applied last.
       implementation: the backend. None takes the setting of that name.
       cudnn_mode: cuDNN's algorithm. None takes the `mode` setting.
       unbiased: whether the running variance gets Bessel's correction, as in PyTorch.
     """
 
     # Static, because one more leaf would not fit the original's checkpoints.
-    activation: str | None = eqx.field(static=True)
+    activation: ActivationLike = eqx.field(static=True)
     implementation: str | None = eqx.field(static=True)
     cudnn_mode: Mode | None = eqx.field(static=True)
     unbiased: bool = eqx.field(static=True)
@@ -42,7 +43,7 @@ class BatchNorm(eqx.nn.BatchNorm):
         dtype: Any = None,
         mode: Literal["ema", "batch", "legacy"] = "legacy",
         *,
-        activation: str | None = None,
+        activation: ActivationLike = None,
         implementation: str | None = None,
         cudnn_mode: Mode | None = None,
         unbiased: bool = False,

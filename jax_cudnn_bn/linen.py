@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn_bn import _layers
+from jax_cudnn_bn._spec.activations import ActivationLike
 from jax_cudnn_bn.config import Mode
 
 __all__ = ["BatchNorm"]
@@ -20,13 +21,13 @@ class BatchNorm(nn.BatchNorm):
     `use_fast_variance` has no effect: the variance is always computed in a stable way.
 
     Attributes:
-      activation: `"relu"`, `"relu6"` or `"silu"`, applied last.
+      activation: a name such as `"relu"`, or an elementwise function. It is applied last.
       implementation: the backend. None takes the setting of that name.
       mode: cuDNN's algorithm. None takes the setting of that name.
       unbiased: whether the running variance gets Bessel's correction, as in PyTorch.
     """
 
-    activation: str | None = dataclasses.field(default=None, kw_only=True)
+    activation: ActivationLike = dataclasses.field(default=None, kw_only=True)
     implementation: str | None = dataclasses.field(default=None, kw_only=True)
     mode: Mode | None = dataclasses.field(default=None, kw_only=True)
     unbiased: bool = dataclasses.field(default=False, kw_only=True)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_cudnn_bn import _fuse, _layers
+from jax_cudnn_bn._spec.activations import ActivationLike
 from jax_cudnn_bn.config import Mode
 
 __all__ = ["BatchNorm", "fuse"]
@@ -27,7 +28,7 @@ class BatchNorm(nnx.BatchNorm):
     `use_fast_variance` has no effect: the variance is always computed in a stable way.
 
     Args:
-      activation: `"relu"`, `"relu6"` or `"silu"`, applied last.
+      activation: a name such as `"relu"`, or an elementwise function. It is applied last.
       implementation: the backend. None takes the setting of that name.
       mode: cuDNN's algorithm. None takes the setting of that name.
       unbiased: whether the running variance gets Bessel's correction, as in PyTorch.
@@ -37,7 +38,7 @@ class BatchNorm(nnx.BatchNorm):
         self,
         num_features: int,
         *,
-        activation: str | None = None,
+        activation: ActivationLike = None,
         implementation: str | None = None,
         mode: Mode | None = None,
         unbiased: bool = False,

@@ -88,9 +88,9 @@ class Case:
         else:
             arrays["mean"] = np.array(centre + 0.5, self.stats_dtype)
             arrays["var"] = np.array(2 * deviation**2, self.stats_dtype)
-        if self.activation in ("relu", "relu6"):  # Next to a kink, rounding decides the slope.
+        if self.activation:  # Next to a kink, rounding decides the slope.
             values, sizes = self.expect(arrays, cotangents)
-            gap = np.minimum(abs(values["z"]), abs(values["z"] - 6))
+            gap = oracle.distance_to_kink(values["z"], self.activation)
             cotangents["y"][gap <= self.tolerance("y", sizes)] = 0
         return arrays, cotangents
 

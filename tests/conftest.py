@@ -11,6 +11,7 @@ import pytest
 
 import jax_cudnn_bn as bn
 from jax_cudnn_bn._backends import extension
+from jax_cudnn_bn._routing import linear_rule
 from tests import emulator, harness, mock_cudnn
 
 jax.config.update("jax_num_cpu_devices", harness.HOST_DEVICES)
@@ -84,4 +85,13 @@ def host_kernels():
 def all_backends():
     """Lets `auto` choose among all three backends."""
     with _stand_in("cuda"), _stand_in("cudnn"):
+        yield
+
+
+@pytest.fixture
+def any_layer_pays(monkeypatch):
+    """Lets the linear kernels take layers that are too small or too narrow to gain from them."""
+    monkeypatch.setattr(linear_rule, "LEAST_WIDENING", 0)
+    monkeypatch.setattr(linear_rule, "LEAST_ELEMENTS", 0)
+    with emulator.limits(shared_bytes=99 << 10):
         yield

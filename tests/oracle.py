@@ -1,27 +1,56 @@
 """Batch norm and all its first derivatives in float64 NumPy, sharing no code with the package."""
 
 import numpy as np
+import scipy.special
 
 
 def _activate(z, activation):
-    """The value and the slope."""
+    """The value and the slope. `activation` is a name, or a name and a parameter."""
+    name, *given = activation if isinstance(activation, tuple) else (activation,)
+    (parameter,) = given or [{"leaky_relu": 0.01}.get(name, 1)]
     sigmoid = 0.5 + 0.5 * np.tanh(z / 2)
-    return {
-        None: (z, np.ones_like(z)),
-        "relu": (np.maximum(z, 0), z > 0),
-        "relu6": (np.clip(z, 0, 6), (z > 0) & (z < 6)),
-        "silu": (z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))),
-    }[activation]
+    match name:
+        case None:
+            return z, np.ones_like(z)
+        case "relu":
+            return np.maximum(z, 0), z > 0
+        case "relu6":
+            return np.clip(z, 0, 6), (z > 0) & (z < 6)
+        case "leaky_relu":
+            slope = np.where(z >= 0, 1, parameter)
+            return z * slope, slope
+        case "silu":
+            return z * sigmoid, sigmoid * (1 + z * (1 - sigmoid))
+        case "elu":
+            below = np.minimum(z, 0)
+            value, slope = parameter * np.expm1(below), parameter * np.exp(below)
+            return np.where(z > 0, z, value), np.where(z > 0, 1, slope)
+        case "hard_swish":
+            gate, gate_slope = np.clip(z + 3, 0, 6) / 6, (abs(z) < 3) / 6
+        case "gelu":
+            tanh = np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3))
+            gate = (1 + tanh) / 2
+            gate_slope = (1 - tanh**2) * (1 + 3 * 0.044715 * z**2) / np.sqrt(2 * np.pi)
+        case "exact_gelu":
+            gate, gate_slope = scipy.special.ndtr(z), np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi)
+        case "mish":
+            gate = np.tanh(np.logaddexp(z, 0))
+            gate_slope = (1 - gate**2) * sigmoid
+    return z * gate, gate + z * gate_slope
 
 
 def name_of(activation):
-    return activation and activation.name
+    """One of the package's records, as the oracle takes it."""
+    if activation is None or activation.parameter is None:
+        return activation and activation.name
+    return activation.name, activation.parameter
 
 
 def distance_to_kink(z, activation):
     """How far each value is from a point where the slope jumps."""
-    kinks = {"relu": [0], "relu6": [0, 6]}.get(activation, [np.inf])
-    return np.min([abs(z - kink) for kink in kinks], axis=0)
+    name = activation[0] if isinstance(activation, tuple) else activation
+    kinks = {"relu": [0], "relu6": [0, 6], "leaky_relu": [0], "elu": [0], "hard_swish": [-3, 3]}
+    return np.min([abs(z - kink) for kink in kinks.get(name, [np.inf])], axis=0)
 
 
 def batch_norm(arrays, cotangents=None, *, axes=(-1,), epsilon=1e-5, activation=None):
@@ -59,10 +88,12 @@ def batch_norm(arrays, cotangents=None, *, axes=(-1,), epsilon=1e-5, activation=
     root = np.sqrt(var + epsilon)
     x_hat = (x - mean) / root
     residual = np.asarray(arrays.get("residual", np.zeros_like(x)), np.float64)
-    z = scale * x_hat + bias + residual
+    factor = np.asarray(arrays.get("factor", 1), np.float64) * arrays.get("keep", True)
+    z = factor * (scale * x_hat + bias) + residual
     y, slope = _activate(z, activation)
     dy = np.asarray(cotangents.get("y", np.zeros_like(x)), np.float64)
-    dz = dy * slope
+    dresidual = dy * slope
+    dz = factor * dresidual
     dscale, dbias = total(dz * x_hat), total(dz)
     dmean = per_channel(cotangents, "mean", 0) - dbias * scale / root
     dvar = per_channel(cotangents, "var", 0) - dscale * scale / (2 * root**2)
@@ -70,7 +101,7 @@ def batch_norm(arrays, cotangents=None, *, axes=(-1,), epsilon=1e-5, activation=
     if not frozen:
         terms += [counted * dmean / n, counted * dvar * 2 * (x - mean) / n]
 
-    full = {"z": z, "y": y, "dx": readable * sum(terms), "dresidual": dz}
+    full = {"z": z, "y": y, "dx": readable * sum(terms), "dresidual": dresidual}
     channel = {"mean": mean, "var": var, "count": count, "dscale": dscale, "dbias": dbias}
     channel |= {"dmean": dmean, "dvar": dvar}
     spread = np.sqrt(total(dy**2 * (1 + x_hat**2))) + abs(dscale) + abs(dbias)
@@ -89,3 +120,10 @@ def batch_norm(arrays, cotangents=None, *, axes=(-1,), epsilon=1e-5, activation=
         "condition": 1 + abs(mean) / root,
     }
     return full | {name: array.squeeze(reduced) for name, array in channel.items()}, sizes
+
+
+def linear_norm(arrays, cotangents=None, **options):
+    """`batch_norm` of `x @ weights`, for rows of inputs. Returns the values alone."""
+    x, weights = (np.asarray(arrays[name], np.float64) for name in ("x", "weights"))
+    values, _ = batch_norm(arrays | {"x": x @ weights}, cotangents, **options)
+    return values | {"dx": values["dx"] @ weights.T, "dweights": x.T @ values["dx"]}

@@ -3,8 +3,12 @@
 import jax
 import pytest
 
+from jax_cudnn_bn._fuse import patterns
+from jax_cudnn_bn._spec.activations import KNOWN
 from tests import emulator
 from tests.random_programs import Program
+
+pytestmark = pytest.mark.usefixtures("any_layer_pays")
 
 _PER_TEST = 4
 
@@ -29,7 +33,9 @@ def test_results_and_gradients_stay_the_same(first_seed):
 
 
 def test_the_programs_meet_every_pattern():
-    calls = [call for seed in range(150) for call in Program(seed).report().calls]
+    calls = [call for seed in range(200) for call in Program(seed).report().calls]
     taken = {name for call in calls for name in (*call.before, *call.absorbed)}
-    assert taken == {"add", "relu", "relu6", "silu", "max pool"}
+    if any("rewritten only on NVIDIA GPUs" in note for call in calls for note in call.notes):
+        taken.add("stem")
+    assert taken == {*patterns.NAMES, *(known.name for known in KNOWN)} - {"activation", "readers"}
     assert 0.2 < sum(bool(call.absorbed) for call in calls) / len(calls) < 0.8

@@ -258,9 +258,9 @@ def test_a_linen_model(backend):
     [
         (nn.relu, {"cuda_forward": 3, "cuda_backward": 3}),
         (lambda y: y, {"cuda_forward": 3, "cuda_backward": 3}),
-        (nn.gelu, {"cuda_forward": 2, "cuda_backward": 2, "cuda_moments": 1}),
+        (nn.celu, {"cuda_forward": 2, "cuda_backward": 2, "cuda_moments": 1}),
     ],
-    ids=["relu", "none", "gelu"],
+    ids=["relu", "none", "celu"],
 )
 def test_auto_leaves_to_xla_only_what_it_can_fuse(host_kernels, activation, expected):
     model, x = Residual(BatchNorm), jax.ShapeDtypeStruct((64, 28, 28, 8), np.float32)

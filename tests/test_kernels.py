@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from jax_cudnn_bn._backends import cuda
-from jax_cudnn_bn._spec import activations, operands
-from jax_cudnn_bn._spec.call import Call, Norm
+from jax_cudnn_bn._spec import operands
+from jax_cudnn_bn._spec.call import Call
 from jax_cudnn_bn._spec.problem import Problem
 from tests import emulator, oracle
+from tests.kernel_cases import ACTIVATIONS, draw_branch, norm_of
 
 # (groups, outer, channels, inner)
 SHAPES = {
@@ -49,8 +50,7 @@ CASES = [
 
 @pytest.fixture(autouse=True, scope="module")
 def kernels():
-    if jax.default_backend() == "cpu":
-        emulator.register()
+    emulator.register()
 
 
 def expected(problem, arrays):
@@ -79,13 +79,13 @@ def split(problem, arrays):
     return results | sums | cuda.run("input_gradient", problem, saved | sums | scaled)
 
 
-def draw(shape, dtype, activation, residual, masked, cotangents):
+def draw(shape, dtype, activation, residual, masked, cotangents, branch=False, wide=""):
+    """`wide` names those of y, copy and residual that are float32."""
     rng = np.random.default_rng(0)
     groups, _, channels, inner = shape
     shape = shape if inner > 1 else shape[:3]  # Channels-last input has its gate along them.
-    norm = Norm((2,), dtype, 1e-3, 1, activations.BY_NAME.get(activation))
-    call = Call(norm).with_norm(
-        residual_dtype=dtype if residual else None, copy_dtype=dtype if cotangents == 2 else None
+    call = Call(norm_of((2,), dtype, activation, residual, cotangents, wide)).with_norm(
+        group_rank=1
     )
     call = call.with_saved(gate_axis=len(shape) - 1 if call.norm.has_gate else None)
     x = 3 * rng.normal(size=shape) + 5 * rng.normal(size=(groups, 1, channels, 1)[: len(shape)])
@@ -94,6 +94,8 @@ def draw(shape, dtype, activation, residual, masked, cotangents):
         arrays["mask"] = rng.random((*shape[:2], 1, *shape[3:])) < 0.7
         arrays["x"][~arrays["mask"] & (rng.random(shape) < 0.1)] = np.nan
     arrays["scale"], arrays["bias"] = (2 * rng.normal(size=(2, groups, channels))).astype("f4")
+    if branch:
+        arrays |= draw_branch(rng, (*shape[:2], 1))
     problem = Problem.of(call, arrays)
     for name in ["residual"] * residual + [*operands.COTANGENTS[:cotangents]]:
         arrays[name] = rng.normal(size=shape).astype(operands.type_of(name, problem).dtype)
@@ -104,13 +106,15 @@ def draw(shape, dtype, activation, residual, masked, cotangents):
     return problem, arrays
 
 
-def check(shape, dtype, *epilogue):
-    problem, arrays = draw(shape, jnp.dtype(dtype), *epilogue)
+def check(shape, dtype, *epilogue, **more):
+    problem, arrays = draw(shape, jnp.dtype(dtype), *epilogue, **more)
     want = expected(problem, arrays)
     # With one row dx is zero, and only the fused kernel cancels its terms exactly.
     uncancelled = np.abs(arrays["scale"]).max() / problem.norm.epsilon**0.5
     for passes, dx_floor in ((fused, 0), (split, uncancelled * (shape == SHAPES["one row"]))):
         got = jax.block_until_ready(jax.jit(passes, static_argnums=0)(problem, arrays))
+        if "copy" in got:
+            np.testing.assert_array_equal(got["copy"], got["y"].astype(dtype))
         for key in ["y", *operands.STATS, *operands.result_names("backward", problem)]:
             tolerance = TOLERANCE["float32" if key in operands.STATS else dtype]
             error = np.linalg.norm(np.asarray(got[key], np.float64) - want[key])
@@ -120,6 +124,53 @@ def check(shape, dtype, *epilogue):
 @pytest.mark.parametrize(("name", "dtype", "activation", "residual", "masked", "count"), CASES)
 def test_fused_and_split_passes_match_float64(name, dtype, activation, residual, masked, count):
     check(SHAPES[name], dtype, activation, residual, masked, count)
+
+
+# Rows with room for the stash, then each other access.
+GENERAL = [
+    ((1, 30_001, 8, 1), False, 227, "rows"),
+    ((1, 20, 3, 1024), False, 32, "packets"),
+    ((1, 2000, 16, 1), True, 32, "partial"),
+    ((1, 2001, 5, 1), False, 20, "elements"),
+]
+
+
+@pytest.mark.parametrize(("shape", "masked", "shared_kib", "access"), GENERAL, ids=str)
+@pytest.mark.parametrize("activation", ACTIVATIONS[2:], ids=str)
+def test_every_activation_on_every_access(activation, shape, masked, shared_kib, access):
+    turn = ACTIVATIONS.index(activation) + len(access)
+    epilogue = list(TOLERANCE)[turn % 3], activation, turn % 2 == 0, masked, 1 + (turn % 4 == 0)
+    limits = {"shared_bytes": shared_kib << 10, "bytes_per_microsecond": 30_000}
+    with emulator.device(multiprocessors=2, **limits) as launches:
+        check(shape, *epilogue)
+        assert access in launches()[0]
+    if jax.default_backend() != "cpu":
+        check(shape, *epilogue)
+
+
+@pytest.mark.parametrize("shape", [(1, 40_001, 8, 1), (2, 300, 72, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "epilogue", "more"),
+    [
+        ("bfloat16", (None, True, False, 1), {"branch": True}),
+        ("float32", ("relu", True, False, 2), {"branch": True}),
+        ("float16", ("silu", False, True, 1), {"branch": True}),
+        ("float32", ("gelu", True, True, 1), {"branch": True}),
+        ("bfloat16", ("relu", False, False, 1), {"branch": True, "wide": "y"}),
+        ("bfloat16", ("relu", True, False, 2), {"wide": "y residual"}),
+        ("float16", ("relu6", True, False, 2), {"wide": "residual"}),
+        ("bfloat16", (None, True, False, 2), {"wide": "y copy residual"}),
+        ("float16", ("mish", True, False, 2), {"wide": "y residual"}),
+        ("bfloat16", ("silu", True, False, 1), {"wide": "y"}),
+        ("float16", (None, False, False, 1), {"wide": "y"}),
+    ],
+    ids=str,
+)
+def test_branches_and_wide_tensors(shape, dtype, epilogue, more):
+    with emulator.device(multiprocessors=2, shared_bytes=99 << 10):
+        check(shape, dtype, *epilogue, **more)
+    if jax.default_backend() != "cpu":
+        check(shape, dtype, *epilogue, **more)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +203,7 @@ def test_teams_reuse_their_mail_round_after_round(shape, blocks, relays):
             assert ("relay" in launch) == relays
 
 
-@pytest.mark.parametrize("activation", [None, "relu", "relu6", "silu"])
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS], ids=str)
 @pytest.mark.parametrize(
     ("shape", "dtype"),
     [((2, 128, 7, 1), "float32"), ((1, 16, 5, 16), "bfloat16"), ((3, 5, 3, 7), "float16")],

@@ -170,7 +170,7 @@ def test_the_mode_is_given_exactly_once():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"activation": "gelu"}, "activation.*gelu"),
+        ({"activation": "gleu"}, "activation.*gleu"),
         ({"implementation": "cudn"}, "implementation.*cudn"),
         ({"mode": "fast"}, "mode.*fast"),
         ({"axis": 4}, "axis=4"),

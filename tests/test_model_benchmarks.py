@@ -13,7 +13,15 @@ from tests.fuse_cases import traced_calls
 
 @pytest.mark.parametrize(
     ("name", "activations", "residuals"),
-    [("resnet50", 7, 2), ("mobilenet_v2", 7, 1), ("efficientnet_b0", 7, 1), ("resnet18", 5, 2)],
+    [
+        ("resnet50", 7, 2),
+        ("resnet50_default_dtype", 7, 2),
+        ("mobilenet_v2", 7, 1),
+        ("mobilenet_v3", 7, 2),
+        ("efficientnet_b0", 7, 1),
+        ("resnet18", 5, 2),
+        ("unet", 6, 0),
+    ],
 )
 def test_every_activation_and_shortcut_is_fused(name, activations, residuals):
     original, fused = (command.MODELS[name](variant, True) for variant in ("original", "fused"))
@@ -29,7 +37,7 @@ def test_every_activation_and_shortcut_is_fused(name, activations, residuals):
     assert sum(call.norm.activation is not None for call in found) == activations
     assert sum(call.norm.has_residual for call in found) == residuals
     assert not any(call.neighbours.reader == "unknown" for call in found)
-    assert found[-1].neighbours.reader == "sum"
+    assert found[-1].neighbours.reader == ("memory" if name == "unet" else "sum")
 
 
 def test_a_failed_or_wrong_variant_is_reported():

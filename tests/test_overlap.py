@@ -30,20 +30,26 @@ def overlapping(target):
     return f"overlapping_{name}"
 
 
-@pytest.mark.extension
-@pytest.mark.parametrize("target", CALLS)
-def test_a_partial_overlap_is_refused(target):
+def update_in_place(name, target, device):
     shape, attributes = CALLS[target]
-    name = f"jax_cudnn_bn_{target}" if harness.has_gpu() else overlapping(target)
 
     def function(b):
         call = jax.ffi.ffi_call(name, jax.ShapeDtypeStruct(shape, np.float32))
         y = call(b[:64].reshape(shape), *VECTORS, **attributes)
         return jax.lax.dynamic_update_slice(b, y.reshape(64, 8), (32, 0))
 
-    b = jax.numpy.ones((96, 8))
-    program = jax.jit(function, donate_argnums=0).lower(b).compile()
-    if harness.has_gpu() and "dynamic_slice_fusion" not in program.as_text():
-        pytest.skip("this XLA never passes slices to a handler")
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="y overlaps x"):
-        program(b).block_until_ready()
+    b = jax.numpy.ones((96, 8), device=device)
+    return jax.jit(function, donate_argnums=0).lower(b).compile(), b
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("target", CALLS)
+def test_a_partial_overlap_is_refused(target):
+    runs = [update_in_place(overlapping(target), target, jax.devices("cpu")[0])]
+    if harness.has_gpu():
+        program, b = update_in_place(f"jax_cudnn_bn_{target}", target, jax.devices()[0])
+        # Whether XLA itself hands over slices depends on its version.
+        runs += [(program, b)] * ("dynamic_slice_fusion" in program.as_text())
+    for program, b in runs:
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="y overlaps x"):
+            program(b).block_until_ready()

@@ -4,9 +4,14 @@ import ctypes
 import math
 import random
 
+import jax
 import pytest
 
-from tests.emulator.build import PLANNER, ROOT, compiled
+from jax_cudnn_bn._backends import cuda_linear
+from jax_cudnn_bn._spec.call import Call
+from jax_cudnn_bn._spec.problem import Problem
+from tests.emulator.build import LINEAR_PLANNER, PLANNER, ROOT, compiled
+from tests.kernel_cases import norm_of
 
 # Multiprocessors and shared memory per block.
 DEVICES = {
@@ -73,3 +78,22 @@ def test_indices_stay_right_past_32_bits(find_fault, shape):
     rng = random.Random(str(shape))
     for _ in range(2):
         assert find_fault(rng, shape, "H100") is None
+
+
+@pytest.mark.parametrize("device", [name for name in DEVICES if name != "small"])
+def test_every_width_that_the_linear_kernels_accept_has_a_plan(device):
+    sources = (ROOT / "tests/native/linear_planner.cc", *LINEAR_PLANNER)
+    has_plans = ctypes.CDLL(str(compiled(sources))).HasPlans
+    has_plans.restype = ctypes.c_bool
+    call, rng = Call(norm_of((1,), "bfloat16", None, False, 0, "")), random.Random(device)
+    for inputs in range(8, cuda_linear.MOST_INPUTS + 1, 8):
+        for channels in (8, 24, 248, 256, 264, 8 * rng.randrange(1, 512), 1 << 16):
+            rows = rng.choice((1, 1000, 2**33))
+            shapes = {"x": (rows, inputs), "weights": (inputs, channels)}
+            arrays = {n: jax.ShapeDtypeStruct(shape, "bfloat16") for n, shape in shapes.items()}
+            problem = Problem.of(call, arrays)
+            workspaces = (ctypes.c_int64 * 2)(
+                *(cuda_linear.workspace_bytes(p, problem) for p in ("moments", "gradient_sums"))
+            )
+            sizes = ctypes.c_int64(rows), inputs, channels, cuda_linear.fits_one_block(problem)
+            assert has_plans(*sizes, *DEVICES[device], workspaces), shapes

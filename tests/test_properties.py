@@ -9,6 +9,7 @@ from tests.cases import Case
 _SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 31, 35, 64, 100, 129, 256, 1000)
 _MAX_ELEMENTS = 60_000
 _DTYPES = ("float16", "bfloat16", "float32")
+_OTHER_ACTIVATIONS = ("leaky_relu", "silu", "elu", "hard_swish", "gelu", "exact_gelu", "mish")
 
 
 def pytest_generate_tests(metafunc):
@@ -32,8 +33,9 @@ def random_case(rng):
         axes,
         dtype,
         param_dtype=rng.choice(("float32", "float32", dtype, None)),
-        out_dtype=sometimes(0.1, *_DTYPES),
-        activation=rng.choice((None, "relu", "relu", "relu6", "silu")),
+        out_dtype=sometimes(0.2, "float32", *_DTYPES),
+        activation=sometimes(0.4, *_OTHER_ACTIVATIONS)
+        or rng.choice((None, "relu", "relu", "relu6")),
         residual=sometimes(0.4, dtype, dtype, dtype, "float32"),
         mask=sometimes(0.3 * training, mask, padding, padding),
         epsilon=rng.choice((1e-5, 1e-3, 0.1)),

@@ -43,7 +43,11 @@ def call(training=True, **options):
         ({}, {}, CUDA),
         ({"activation": "silu", "mask": PADDING}, {}, CUDA),
         ({"mask": BY_CHANNEL}, {}, {}),
-        ({"dtype": jnp.float32}, {}, {"cuda_moments": 1}),
+        ({"dtype": jnp.float32}, {}, CUDA),
+        ({"dtype": jnp.float16}, {}, {"cuda_moments": 1}),
+        ({"dtype": jnp.float32, "mask": PADDING}, {}, {"cuda_moments": 1}),
+        ({"activation": jax.nn.mish}, {}, CUDA),
+        ({"activation": jnp.tanh}, {}, {"cuda_moments": 1}),
         ({"dtype": jnp.float32}, {"implementation": "cuda"}, CUDA),
         ({"training": False}, {}, {}),
         (

@@ -10,6 +10,7 @@ import pytest
 import jax_cudnn_bn as bn
 from jax_cudnn_bn import _arguments
 from jax_cudnn_bn._primitives.norm import training
+from jax_cudnn_bn._spec.activations import BY_NAME
 from tests import harness
 from tests.reference import loss_of, operands, ours, plain, step
 
@@ -172,7 +173,7 @@ def test_two_uses_of_y_reach_backward_as_two_cotangents(backend, with_residual):
     def twice(x, scale, bias, residual):
         given = {"x": x, "scale": scale, "bias": bias, "residual": residual}
         given["residual"] = residual if with_residual else None
-        arrays, call = _arguments.prepare(given, activation="relu")
+        arrays, call = _arguments.prepare(given, activation=BY_NAME["relu"])
         results = training(arrays, call.with_norm(copy_dtype=x.dtype))
         return results["y"] + jnp.sin(results["copy"]), results["mean"], results["var"]
 

@@ -2,13 +2,14 @@
 
 python -m benchmarks.models --compile-time --json models.json
 python -m benchmarks.models --models resnet50 --phases training --kernels
-python -m benchmarks.models --variants original fused fused:implementation=cudnn
+python -m benchmarks.models --variants original fused fused:disable=linear,stem fused:mode=spatial
 """
 
 import argparse
 import concurrent.futures
 import functools
 import json
+import os
 import pathlib
 import typing
 from collections.abc import Callable, Iterable, Sequence
@@ -17,12 +18,15 @@ from typing import Any
 import jax
 
 from benchmarks import timing
-from benchmarks.models import equinox_resnet, linen_resnet, nnx_mobilenet, results
-from benchmarks.models.case import Case, Data
+from benchmarks.models import equinox_resnet, linen_resnet, linen_unet, nnx_mobilenet, results
+from benchmarks.models.case import Case, Data, Phase
 from benchmarks.models.model import Model, Variant
 
-MODELS: dict[str, Callable[[Variant, bool], Model]] = {
+MODELS: dict[str, Callable[..., Model]] = {
     "resnet50": linen_resnet.resnet50,
+    "resnet50_default_dtype": functools.partial(linen_resnet.resnet50, norm_dtype=None),
+    "unet": linen_unet.unet,
+    "mobilenet_v3": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.MOBILENET_V3),
     "mobilenet_v2": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.MOBILENET_V2),
     "efficientnet_b0": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.EFFICIENTNET_B0),
     "resnet18": equinox_resnet.resnet18,
@@ -43,13 +47,13 @@ def parse_arguments() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=["resnet50", "resnet18", "mobilenet_v2"])
+    add("--models", nargs="+", choices=MODELS, default=list(MODELS))
     add(
         "--variants",
         nargs="+",
         type=parse_variant,
         default=[parse_variant(name) for name in typing.get_args(Variant)],
-        help="original, swapped or fused, each with optional :setting=value; the first is the base",
+        help="original, swapped or fused, with :setting=value or :disable=a,b; the base first",
     )
     phases = ["training", "inference"]
     add("--phases", nargs="+", choices=phases, default=phases)
@@ -59,6 +63,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="how often each variant takes its turn")
     add("--steps", type=int, default=10, help="steps in a turn")
     add("--compile-time", action="store_true", help="compile each training step again, alone")
+    add("--torch", action="store_true", help="also time torch.compile's training steps")
     add("--kernels", action="store_true", help="print each step's GPU time by kernel")
     add("--hlo", type=pathlib.Path, help="a directory for the optimised programs")
     add("--json", type=pathlib.Path, help="a file for the measurements")
@@ -69,13 +74,14 @@ def make_groups(name: str, arguments: argparse.Namespace) -> list[list[Case]]:
     """For each phase of a model, the cases to compare with each other."""
     build = functools.cache(functools.partial(MODELS[name], shallow=arguments.shallow))
     data = Data.make(build("original"), arguments.batch, arguments.side)
-    return [
-        [
-            Case(name, label, phase, functools.partial(build, variant), settings, data)
-            for label, variant, settings in arguments.variants
-        ]
-        for phase in arguments.phases
-    ]
+
+    def case(phase: Phase, label: str, variant: str, options: dict[str, Any]) -> Case:
+        settings = dict(options)
+        disable = tuple(filter(None, settings.pop("disable", "").split(",")))
+        own = functools.partial(build, variant, disable=disable)
+        return Case(name, label, phase, own, settings, data)
+
+    return [[case(phase, *variant) for variant in arguments.variants] for phase in arguments.phases]
 
 
 def attempt(action: Callable[[Case], None], cases: Iterable[Case]) -> None:
@@ -134,8 +140,18 @@ def write_hlo(folder: pathlib.Path, case: Case) -> None:
     (folder / f"{name}.txt").write_text(case.compiled.as_text())
 
 
+def time_torch(arguments: argparse.Namespace) -> None:
+    from benchmarks.models import torch_peer  # Only it needs PyTorch.
+
+    for name in filter(torch_peer.MODELS.__contains__, arguments.models):
+        sizes = arguments.batch, arguments.side, arguments.rounds, arguments.steps
+        print(f"{name} training, torch.compile: {torch_peer.measure(name, *sizes):.2f} ms")
+
+
 def main() -> None:
     arguments = parse_arguments()
+    if arguments.torch:  # Leaves room for it.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
     if arguments.compile_time:
         jax.config.update("jax_enable_compilation_cache", False)
     groups: list[list[Case]] = []
@@ -161,6 +177,8 @@ def main() -> None:
         save(groups, arguments)
 
     print(f"\n{jax.devices()[0].device_kind}, batch {arguments.batch}\n{results.table(groups)}")
+    if arguments.torch:
+        time_torch(arguments)
     if any(case.failed or not case.record.get("matches", True) for case in cases):
         raise SystemExit("A variant failed, or its results differ from the baseline's.")
 

@@ -41,7 +41,7 @@ class Data:
             model.initial_leaves(model.params, rng),
             model.initial_leaves(model.stats, rng),
             jax.device_put(images),
-            jax.device_put(rng.integers(CLASSES, size=batch, dtype=np.int32)),
+            jax.device_put(rng.integers(CLASSES, size=len(images), dtype=np.int32)),
         )
 
 
@@ -164,7 +164,9 @@ def _train(model: Model, state: Any, images: jax.Array, labels: jax.Array) -> tu
 
     def loss_fn(params: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
         logits, updated = _apply(model, params, stats, images, training=True)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), updated
+        # Every pixel of an image has the image's label.
+        own = jnp.broadcast_to((labels % logits.shape[-1]), logits.shape[-2::-1]).T
+        return optax.softmax_cross_entropy_with_integer_labels(logits, own).mean(), updated
 
     (loss, stats), grads = jax.value_and_grad(loss_fn, has_aux=True)(params)
     velocity = jax.tree.map(lambda old, grad: 0.9 * old + grad, velocity, grads)

@@ -1,6 +1,7 @@
 """ResNet-18 in Equinox: channels first, one example at a time under a named vmap."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -76,7 +77,7 @@ class ResNet(eqx.Module):
         return self.classifier(x.mean((1, 2))), state
 
 
-def resnet18(variant: Variant, shallow: bool) -> Model:
+def resnet18(variant: Variant, shallow: bool, disable: Sequence[str] = ()) -> Model:
     batch_norm = eqx.nn.BatchNorm if variant == "original" else jax_cudnn_bn.equinox.BatchNorm
     widths = (64, 128) if shallow else (64, 64, 128, 128, 256, 256, 512, 512)
     net, state = eqx.filter_eval_shape(eqx.nn.make_with_state(ResNet), widths, batch_norm)
@@ -86,7 +87,7 @@ def resnet18(variant: Variant, shallow: bool) -> Model:
         net = eqx.combine(jax.tree.map(lambda leaf: leaf.astype(DTYPE), params), static)
         net = eqx.nn.inference_mode(net, not training)
         forward = jax.vmap(net, in_axes=(0, None), out_axes=(0, None), axis_name="batch")
-        return (bn.fuse(forward) if variant == "fused" else forward)(images, stats)
+        return (bn.fuse(forward, disable=disable) if variant == "fused" else forward)(images, stats)
 
     return Model(
         shapes, state, apply, channels_first=True, fan_in=lambda shape: math.prod(shape[1:])

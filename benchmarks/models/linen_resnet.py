@@ -1,15 +1,13 @@
 """ResNet-50 v1.5 in Flax Linen, channels last."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 
-import jax_cudnn_bn as bn
-import jax_cudnn_bn.linen
+from benchmarks.models.linen import model_of, norm_of
 from benchmarks.models.model import CLASSES, DTYPE, Model, Variant
 
 Conv = functools.partial(nn.Conv, use_bias=False, dtype=DTYPE)
@@ -33,11 +31,12 @@ class Bottleneck(nn.Module):
 class ResNet(nn.Module):
     depths: tuple[int, ...]
     batch_norm: type[nn.BatchNorm]
+    norm_dtype: Any
 
     @nn.compact
     def __call__(self, x: jax.Array, training: bool) -> jax.Array:
         norm = functools.partial(
-            self.batch_norm, use_running_average=not training, momentum=0.9, dtype=DTYPE
+            self.batch_norm, use_running_average=not training, momentum=0.9, dtype=self.norm_dtype
         )
         x = nn.relu(norm()(Conv(64, (7, 7), 2, padding=3)(x)))
         x = nn.max_pool(x, (3, 3), (2, 2), "SAME")
@@ -47,15 +46,8 @@ class ResNet(nn.Module):
         return nn.Dense(CLASSES, dtype=DTYPE)(x.mean((1, 2)))
 
 
-def resnet50(variant: Variant, shallow: bool) -> Model:
-    batch_norm = nn.BatchNorm if variant == "original" else jax_cudnn_bn.linen.BatchNorm
-    net = ResNet((2,) if shallow else (3, 4, 6, 3), batch_norm)
-    forward: Any = bn.fuse(net.apply) if variant == "fused" else net.apply
-
-    def apply(params: Any, stats: Any, images: jax.Array, training: bool) -> tuple[jax.Array, Any]:
-        variables = {"params": params, "batch_stats": stats}
-        logits, updated = forward(variables, images, training, mutable="batch_stats")
-        return logits, updated["batch_stats"]
-
-    shapes = jax.eval_shape(lambda: net.init(jax.random.key(0), jnp.zeros((1, 32, 32, 3)), False))
-    return Model(shapes["params"], shapes["batch_stats"], apply)
+def resnet50(
+    variant: Variant, shallow: bool, disable: Sequence[str] = (), norm_dtype: Any = DTYPE
+) -> Model:
+    net = ResNet((2,) if shallow else (3, 4, 6, 3), norm_of(variant), norm_dtype)
+    return model_of(net, variant, disable)

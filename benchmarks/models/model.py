@@ -17,11 +17,12 @@ DTYPE = jnp.bfloat16
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """A classifier as a pure function.
+    """A classifier, of images or of their pixels, as a pure function.
 
     Attributes:
       params, stats: pytrees of shapes. Their leaves are in the same order in every variant.
       apply: `(params, stats, images, training) -> (logits, stats)`.
+      batch_divisor: for a model that is trained on smaller batches than the others.
       fan_in: a weight's number of inputs, given its shape.
     """
 
@@ -29,9 +30,11 @@ class Model:
     stats: Any
     apply: Callable[[Any, Any, jax.Array, bool], tuple[jax.Array, Any]]
     channels_first: bool = False
+    batch_divisor: int = 1
     fan_in: Callable[[tuple[int, ...]], int] = lambda shape: math.prod(shape[:-1])
 
     def image_shape(self, batch: int, side: int) -> tuple[int, ...]:
+        batch = -(-batch // self.batch_divisor)
         return (batch, 3, side, side) if self.channels_first else (batch, side, side, 3)
 
     def initial_leaves(self, tree: Any, rng: np.random.Generator) -> list[np.ndarray]:

@@ -1,28 +1,70 @@
-"""MobileNetV2 and EfficientNet-B0 in Flax NNX, channels last, without dropout."""
+"""MobileNetV2, MobileNetV3-Large and EfficientNet-B0 in Flax NNX, channels last."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
+from jax.nn import hard_swish, relu, relu6, silu
 
 import jax_cudnn_bn.nnx
 from benchmarks.models.model import CLASSES, DTYPE, Model, Variant
 
+Activation = Callable[[jax.Array], jax.Array]
+
+
+class Block(NamedTuple):
+    """`squeezed` is the width of the squeeze and excitation, or 0 without one."""
+
+    hidden: int
+    outputs: int
+    stride: int
+    side: int
+    activation: Activation
+    squeezed: int = 0
+
 
 @dataclasses.dataclass(frozen=True)
 class Design:
-    """Each stage is (expansion, width, blocks, stride, kernel side)."""
+    """One of the three networks.
 
-    stages: tuple[tuple[int, int, int, int, int], ...]
-    activation: Callable[[jax.Array], jax.Array]
-    squeeze_excite: bool
+    Attributes:
+      activation: that of the stem and the head.
+      head: the width of the last convolution, then those of any hidden dense layers.
+      gate: the two activations of a squeeze and excitation.
+      drop_rate: stochastic depth rises to this at the last block.
+    """
+
+    stem: int
+    blocks: tuple[Block, ...]
+    activation: Activation
+    head: tuple[int, ...] = (1280,)
+    gate: tuple[Activation, Activation] = (silu, jax.nn.sigmoid)
+    drop_rate: float = 0
+
+
+def _staged(activation: Activation, squeezes: bool, *stages: tuple[int, ...]) -> tuple[Block, ...]:
+    """Each stage is (expansion, width, blocks, stride, kernel side)."""
+    blocks, width = [], 32
+    for expansion, outputs, depth, stride, side in stages:
+        for index in range(depth):
+            squeezed = width // 4 * squeezes
+            blocks.append(
+                Block(
+                    width * expansion, outputs, 1 if index else stride, side, activation, squeezed
+                )
+            )
+            width = outputs
+    return tuple(blocks)
 
 
 MOBILENET_V2 = Design(
-    stages=(
+    32,
+    _staged(
+        relu6,
+        False,
         (1, 16, 1, 1, 3),
         (6, 24, 2, 2, 3),
         (6, 32, 3, 2, 3),
@@ -31,11 +73,13 @@ MOBILENET_V2 = Design(
         (6, 160, 3, 2, 3),
         (6, 320, 1, 1, 3),
     ),
-    activation=jax.nn.relu6,
-    squeeze_excite=False,
+    relu6,
 )
 EFFICIENTNET_B0 = Design(
-    stages=(
+    32,
+    _staged(
+        silu,
+        True,
         (1, 16, 1, 1, 3),
         (6, 24, 2, 2, 3),
         (6, 40, 2, 2, 5),
@@ -44,8 +88,28 @@ EFFICIENTNET_B0 = Design(
         (6, 192, 4, 2, 5),
         (6, 320, 1, 1, 3),
     ),
-    activation=jax.nn.silu,
-    squeeze_excite=True,
+    silu,
+    drop_rate=0.2,
+)
+MOBILENET_V3 = Design(
+    16,
+    (
+        Block(16, 16, 1, 3, relu),
+        Block(64, 24, 2, 3, relu),
+        Block(72, 24, 1, 3, relu),
+        Block(72, 40, 2, 5, relu, 24),
+        *[Block(120, 40, 1, 5, relu, 32)] * 2,
+        Block(240, 80, 2, 3, hard_swish),
+        Block(200, 80, 1, 3, hard_swish),
+        *[Block(184, 80, 1, 3, hard_swish)] * 2,
+        Block(480, 112, 1, 3, hard_swish, 120),
+        Block(672, 112, 1, 3, hard_swish, 168),
+        Block(672, 160, 2, 5, hard_swish, 168),
+        *[Block(960, 160, 1, 5, hard_swish, 240)] * 2,
+    ),
+    hard_swish,
+    head=(960, 1280),
+    gate=(relu, jax.nn.hard_sigmoid),
 )
 
 
@@ -70,66 +134,75 @@ class ConvNorm(nnx.Module):
 
 
 class SqueezeExcite(nnx.Module):
-    def __init__(self, width: int, squeezed: int, rngs: nnx.Rngs) -> None:
-        self.squeeze = nnx.Linear(width, squeezed, dtype=DTYPE, rngs=rngs)
-        self.excite = nnx.Linear(squeezed, width, dtype=DTYPE, rngs=rngs)
+    def __init__(self, design: Design, block: Block, rngs: nnx.Rngs) -> None:
+        self.inner, self.outer = design.gate
+        self.squeeze = nnx.Linear(block.hidden, block.squeezed, dtype=DTYPE, rngs=rngs)
+        self.excite = nnx.Linear(block.squeezed, block.hidden, dtype=DTYPE, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        summary = jax.nn.silu(self.squeeze(x.mean((1, 2), keepdims=True)))
-        return x * jax.nn.sigmoid(self.excite(summary))
+        return x * self.outer(self.excite(self.inner(self.squeeze(x.mean((1, 2), keepdims=True)))))
 
 
 class InvertedResidual(nnx.Module):
     def __init__(
         self,
         design: Design,
+        block: Block,
         layer: Callable[..., ConvNorm],
-        widths: tuple[int, int, int],
-        stride: int,
-        side: int,
+        inputs: int,
         rngs: nnx.Rngs,
     ) -> None:
-        inputs, hidden, outputs = widths
-        self.activation = design.activation
+        hidden = block.hidden
+        self.activation = block.activation
         self.expand = layer(inputs, hidden) if hidden != inputs else None
-        self.depthwise = layer(hidden, hidden, side, strides=stride, feature_group_count=hidden)
-        self.gate = SqueezeExcite(hidden, inputs // 4, rngs) if design.squeeze_excite else None
-        self.last_norm = layer(hidden, outputs)
+        self.depthwise = layer(
+            hidden, hidden, block.side, strides=block.stride, feature_group_count=hidden
+        )
+        self.gate = SqueezeExcite(design, block, rngs) if block.squeezed else None
+        self.last_norm = layer(hidden, block.outputs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, drop: Callable[[jax.Array], jax.Array]) -> jax.Array:
         y = self.activation(self.expand(x)) if self.expand else x
         y = self.activation(self.depthwise(y))
         y = self.last_norm(self.gate(y) if self.gate else y)
-        return x + y if x.shape == y.shape else y
+        return x + drop(y) if x.shape == y.shape else y
 
 
 class MobileNet(nnx.Module):
     def __init__(self, design: Design, batch_norm: type[nnx.BatchNorm], rngs: nnx.Rngs) -> None:
         layer = functools.partial(ConvNorm, batch_norm=batch_norm, rngs=rngs)
-        self.activation = design.activation
-        width = 32
-        self.stem = layer(3, width, 3, strides=2)
-        self.blocks: nnx.List[InvertedResidual] = nnx.List()
-        for expansion, outputs, depth, stride, side in design.stages:
-            for block in range(depth):
-                widths = (width, width * expansion, outputs)
-                self.blocks.append(
-                    InvertedResidual(design, layer, widths, 1 if block else stride, side, rngs)
-                )
-                width = outputs
-        self.head = layer(width, 1280)
-        self.classifier = nnx.Linear(1280, CLASSES, dtype=DTYPE, rngs=rngs)
+        self.activation, self.drop_rate = design.activation, design.drop_rate
+        widths = [design.stem, *(block.outputs for block in design.blocks)]
+        self.stem = layer(3, design.stem, 3, strides=2)
+        self.blocks = nnx.List(
+            InvertedResidual(design, block, layer, inputs, rngs)
+            for block, inputs in zip(design.blocks, widths, strict=False)
+        )
+        self.head = layer(widths[-1], design.head[0])
+        self.dense = nnx.List(
+            nnx.Linear(*pair, dtype=DTYPE, rngs=rngs)
+            for pair in zip(design.head, (*design.head[1:], CLASSES), strict=True)
+        )
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
+        """Without a key, no block is dropped."""
         x = self.activation(self.stem(x))
-        for block in self.blocks:
-            x = block(x)
-        return self.classifier(self.activation(self.head(x)).mean((1, 2)))
+        for index, block in enumerate(self.blocks):
+            rate = self.drop_rate * index / len(self.blocks)
+            drop = nnx.Dropout(rate, broadcast_dims=(1, 2, 3), deterministic=key is None)
+            own = None if key is None else jax.random.fold_in(key, index)
+            x = block(x, functools.partial(drop, rngs=own))
+        x = self.activation(self.head(x)).mean((1, 2))
+        for hidden in self.dense[:-1]:
+            x = self.activation(hidden(x))
+        return self.dense[-1](x)
 
 
-def mobilenet(design: Design, variant: Variant, shallow: bool) -> Model:
+def mobilenet(
+    design: Design, variant: Variant, shallow: bool, disable: Sequence[str] = ()
+) -> Model:
     if shallow:
-        design = dataclasses.replace(design, stages=design.stages[:2])
+        design = dataclasses.replace(design, blocks=design.blocks[:3])
     batch_norm = nnx.BatchNorm if variant == "original" else jax_cudnn_bn.nnx.BatchNorm
     net = nnx.eval_shape(lambda: MobileNet(design, batch_norm, nnx.Rngs(0)))
     graph, param_shapes, stat_shapes = nnx.split(net, nnx.Param, nnx.BatchStat)
@@ -137,7 +210,9 @@ def mobilenet(design: Design, variant: Variant, shallow: bool) -> Model:
     def apply(params: Any, stats: Any, images: jax.Array, training: bool) -> tuple[jax.Array, Any]:
         net = nnx.merge(graph, params, stats, copy=True)
         net.set_attributes(use_running_average=not training)
-        logits = jax_cudnn_bn.nnx.fuse(net)(images) if variant == "fused" else net(images)
-        return logits, nnx.state(net, nnx.BatchStat)
+        forward = jax_cudnn_bn.nnx.fuse(net, disable=disable) if variant == "fused" else net
+        # From the data, so that XLA cannot draw the masks while compiling.
+        key = jax.random.key(images[0, 0, 0, 0].astype("int32")) if training else None
+        return forward(images, key), nnx.state(net, nnx.BatchStat)
 
     return Model(param_shapes, stat_shapes, apply)

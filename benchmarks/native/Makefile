@@ -2,26 +2,33 @@
 ROOT := ../..
 BUILD ?= $(ROOT)/build/native
 ARCH ?= native
-NVCC := nvcc -std=c++17 -O3 -lineinfo $(NVCC_FLAGS) -arch=$(ARCH) -I$(ROOT)/cc
-HEADERS := $(wildcard $(ROOT)/cc/cuda/*h) harness.cuh
-SOURCES := $(notdir $(wildcard $(ROOT)/cc/cuda/*.cc $(ROOT)/cc/cuda/*.cu))
-VPATH := $(ROOT)/cc/cuda
+NVCC := nvcc -std=c++17 -O3 --expt-relaxed-constexpr $(NVCC_FLAGS) -arch=$(ARCH) -I$(ROOT)/cc
+
+objects = $(patsubst $(ROOT)/cc/%,$(BUILD)/%.o,$(wildcard $(foreach f,$1,$(ROOT)/cc/cuda/$f/*.c[cu])))
+NORM_PROGRAMS := $(addprefix $(BUILD)/,streams sweep variants)
+LINEAR_PROGRAMS := $(addprefix $(BUILD)/,linear_sweep linear_variants)
 
 .PHONY: all check
 .SECONDARY:
 
-PROGRAMS := $(addprefix $(BUILD)/,streams sweep variants)
+all: $(NORM_PROGRAMS) $(LINEAR_PROGRAMS)
 
-all: $(PROGRAMS)
-
-check: $(BUILD)/variants $(BUILD)/streams
-	compute-sanitizer --error-exitcode 1 --tool memcheck $<
-	compute-sanitizer --error-exitcode 1 --tool racecheck $<
+check: $(BUILD)/variants $(BUILD)/linear_variants $(BUILD)/streams
+	for tool in memcheck racecheck; do for program in variants linear_variants; do \
+	  compute-sanitizer --error-exitcode 1 --tool $$tool $(BUILD)/$$program || exit; done; done
 	$(BUILD)/streams
 
-$(BUILD)/%.o: % $(HEADERS)
-	mkdir -p $(BUILD)
-	$(NVCC) -c $< -o $@
+$(BUILD)/%.o: $(ROOT)/cc/%
+	mkdir -p $(@D)
+	$(NVCC) -MMD -MP -c $< -o $@
 
-$(PROGRAMS): $(BUILD)/%: $(BUILD)/%.cu.o $(SOURCES:%=$(BUILD)/%.o)
+$(BUILD)/%.o: %
+	mkdir -p $(@D)
+	$(NVCC) -MMD -MP -c $< -o $@
+
+$(NORM_PROGRAMS): $(call objects,common planner norm)
+$(LINEAR_PROGRAMS): $(call objects,common linear)
+$(NORM_PROGRAMS) $(LINEAR_PROGRAMS): $(BUILD)/%: $(BUILD)/%.cu.o
 	$(NVCC) $^ -o $@
+
+-include $(wildcard $(BUILD)/*.d $(BUILD)/cuda/*/*.d)

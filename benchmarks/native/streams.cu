@@ -20,10 +20,8 @@ int main() {
   int faults = 0;
   for (const Shape& shape : kShapes) {
     for (const Direction direction : {Direction::kForward, Direction::kBackward}) {
-      const Case c{{shape, DataType::kBFloat16, Phases::kBoth, Activation::kRelu, 1e-5f},
-                   direction,
-                   1,
-                   false};
+      const Case c{
+          {shape, DataType::kBFloat16, Phases::kBoth, ActivationAt(1), 1e-5f}, direction, 1, false};
       Stream& stream = streams.emplace_back(Stream{Instance(c), Instance(c), {}, nullptr});
       stream.plan = ChoosePlan(stream.instance.work(), CurrentDevice());
       faults += !stream.plan.cooperative;

@@ -1,12 +1,13 @@
-// Times the candidate geometries of the cases on standard input: the data behind cc/cuda/cost.cc.
+// Times the candidate geometries of the cases on standard input: the data behind the cost model.
 //
 // A line is: groups outer channels inner type activation cotangents masked direction phases, with
-// the enumerations as numbers. Prints CSV, and fails if a geometry changes the result.
+// the enumerations as numbers and the activations as in device_data.cuh. Prints CSV, and fails if a
+// geometry changes the result.
 #include <algorithm>
 #include <cstdio>
 #include <iostream>
 
-#include "cuda/cost.h"
+#include "cuda/planner/cost.h"
 #include "harness.cuh"
 
 using namespace bn::harness;
@@ -15,30 +16,6 @@ namespace {
 
 constexpr size_t kMostPlans = 48;
 constexpr double kSlowestRatio = 2.5;
-
-// Launches take the instances in turn, so that no input is left in L2 from its last use.
-double Microseconds(const std::vector<Instance>& instances, const Plan& plan, cudaStream_t stream) {
-  const int launches = std::max<int>(instances.size(), 4);
-  cudaGraph_t graph;
-  cudaGraphExec_t executable;
-  Check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "capture");
-  for (int i = 0; i < launches; ++i) instances[i % instances.size()].Run(plan, stream);
-  Check(cudaStreamEndCapture(stream, &graph), "capture");
-  Check(cudaGraphInstantiate(&executable, graph), "instantiate");
-  cudaEvent_t events[2];
-  for (cudaEvent_t& event : events) {
-    Check(cudaEventCreate(&event), "create an event");
-    Check(cudaGraphLaunch(executable, stream), "launch a graph");
-    Check(cudaEventRecord(event, stream), "record");
-  }
-  Check(cudaStreamSynchronize(stream), "run a graph");
-  float milliseconds = 0;
-  Check(cudaEventElapsedTime(&milliseconds, events[0], events[1]), "read the time");
-  for (cudaEvent_t event : events) cudaEventDestroy(event);
-  cudaGraphExecDestroy(executable);
-  cudaGraphDestroy(graph);
-  return 1e3 * milliseconds / launches;
-}
 
 std::vector<Plan> LikeliestPlans(const Work& work, const DeviceLimits& device) {
   std::vector<Plan> plans;
@@ -98,7 +75,7 @@ int main() {
       std::fprintf(stderr, "expected ten numbers, got: %s\n", line.c_str());
       return 2;
     }
-    const Problem problem{s, DataType(type), Phases(phases), Activation(activation), 1e-5f};
+    const Problem problem{s, DataType(type), Phases(phases), ActivationAt(activation), 1e-5f};
     all_right &= Sweep(line, {problem, Direction(direction), cotangents, masked != 0}, stream);
     std::fflush(stdout);
   }

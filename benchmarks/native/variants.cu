@@ -2,7 +2,7 @@
 #include <cstdio>
 #include <map>
 
-#include "cuda/tiny.h"
+#include "cuda/norm/tiny.h"
 #include "harness.cuh"
 
 using namespace bn::harness;
@@ -60,7 +60,7 @@ void RunCase(const Case& c, int threads, int shared_bytes, int team_size, Tally&
 void RunSmallCases(DataType type, const Shape& shape, bool masked, Tally& tally) {
   static int turn = 0;
   for (const Phases phases : {Phases::kBoth, ++turn % 2 ? Phases::kReduce : Phases::kApply}) {
-    const Problem problem{shape, type, phases, Activation((turn + turn / 4) % 4), 1e-5f};
+    const Problem problem{shape, type, phases, ActivationAt(turn + turn / 4), 1e-5f};
     for (const Direction direction : {Direction::kForward, Direction::kBackward}) {
       const Case c{problem, direction, (turn + turn / 12) % 3, masked};
       RunCase(c, 64, kLittleSharedMemory, turn % 5 == 0 ? 1 : 2, tally);
@@ -86,12 +86,18 @@ int main() {
       for (const bool masked : {false, true}) RunSmallCases(type, shape, masked, tally);
     }
     for (const Direction direction : {Direction::kForward, Direction::kBackward}) {
-      const Problem problem{kStashedShape, type, Phases::kBoth, Activation::kRelu, 1e-5f};
+      const Problem problem{kStashedShape, type, Phases::kBoth, ActivationAt(1), 1e-5f};
       RunCase({problem, direction, 1, false}, ResourcesOf(Access::kRows, direction).max_threads,
               CurrentDevice().shared_bytes, 1, tally);
-      const Problem relayed{kRelayedShape, type, Phases::kBoth, Activation::kRelu6, 1e-5f};
+      const Problem relayed{kRelayedShape, type, Phases::kBoth, ActivationAt(2), 1e-5f};
       RunCase({relayed, direction, 0, false}, 64, kLittleSharedMemory, kRelayingTeam, tally);
-      const Problem tiny{kTinyShape, type, Phases::kBoth, Activation::kSilu, 1e-5f};
+      for (const bool masked : {false, true}) {
+        const bool wide = type != DataType::kFloat32 && !masked;
+        const Problem general{kShapes[0],      type,  Phases::kBoth,
+                              ActivationAt(1), 1e-5f, {wide, false, wide}};
+        RunCase({general, direction, 2, masked, true}, 64, 2 * kLittleSharedMemory, 2, tally);
+      }
+      const Problem tiny{kTinyShape, type, Phases::kBoth, ActivationAt(3), 1e-5f};
       RunTinyCase({tiny, direction, 0, false}, tally);
     }
     std::printf("type %d, launches by access:", static_cast<int>(type));

@@ -160,4 +160,16 @@ SCALING = [
     for factor in (1, 10)
 ]
 
-SUITES = {"resnet50": RESNET50, "wide": WIDE, "vmap": VMAP, "scaling": SCALING}
+ACTIVATIONS = [
+    _resnet(side, channels, activation=activation)
+    for activation in ("leaky_relu", "elu", "hard_swish", "gelu", "exact_gelu", "mish")
+    for side, channels in ((56, 64), (28, 128), (14, 256))
+]
+
+SUITES = {
+    "resnet50": RESNET50,
+    "activations": ACTIVATIONS,
+    "wide": WIDE,
+    "vmap": VMAP,
+    "scaling": SCALING,
+}

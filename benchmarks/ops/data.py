@@ -14,7 +14,14 @@ EPSILON = 1e-5
 MOMENTUM = 0.9
 # The largest error, as a share of the array's largest value.
 TOLERANCES = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-3}
-ACTIVATIONS = {None: lambda z: z, "relu": jax.nn.relu, "relu6": jax.nn.relu6, "silu": jax.nn.silu}
+ACTIVATIONS = {
+    None: lambda z: z,
+    "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
+    **{
+        name: getattr(jax.nn, name)
+        for name in ("relu", "relu6", "silu", "leaky_relu", "elu", "hard_swish", "gelu", "mish")
+    },
+}
 
 
 class Primals(NamedTuple):
@@ -62,6 +69,8 @@ def make_batch(case: Case, seed: jax.Array) -> Batch:
     # the check can be tight.
     z = _pre_activation(case, primals, mask)
     near_kink = (jnp.abs(z) < 0.05) | (jnp.abs(z - 6) < 0.1)
+    if case.activation == "hard_swish":
+        near_kink = jnp.abs(jnp.abs(z) - 3) < 0.05
     dy = jnp.where(near_kink, 0, uniform(shape, -1, 1, case.dtype))
     return Batch(primals, (jnp.zeros(channels), jnp.ones(channels)), mask, dy)
 

@@ -14,6 +14,7 @@ from jax_cudnn_bn import _arguments
 from jax_cudnn_bn._backends import cuda
 from jax_cudnn_bn._routing import route
 from jax_cudnn_bn._spec import operands
+from jax_cudnn_bn._spec.activations import BY_NAME
 from jax_cudnn_bn._spec.problem import Problem
 
 Running = tuple[jax.Array, jax.Array]
@@ -73,7 +74,7 @@ def _split_step(case: Case, batch: Batch) -> tuple[Results, Running]:
     """The four kernels that synchronised statistics use, without the collectives between them."""
     if case.vmap or case.masked:
         raise NotImplementedError("the split kernels are timed on plain layers only")
-    options = {"axis": case.axis, "epsilon": EPSILON, "activation": case.activation}
+    options = {"axis": case.axis, "epsilon": EPSILON, "activation": BY_NAME.get(case.activation)}
     given, call = _arguments.prepare(batch.primals._asdict(), **options)
     problem = route.for_backward("forward", Problem.of(call, given))
     stats = cuda.run("moments", problem.bare(problem.dtype), given)

@@ -55,6 +55,12 @@ AnyBuffer Footprints::Add(std::string_view name, AnyBuffer buffer, bool written)
   return buffer;
 }
 
+void Footprints::CheckAligned(size_t bytes) const {
+  for (const Footprint& buffer : footprints_) {
+    CheckAlignment(buffer.name, reinterpret_cast<const void*>(buffer.start), bytes);
+  }
+}
+
 void Footprints::CheckDisjoint(std::string_view in_place) const {
   for (const Footprint& result : footprints_) {
     for (const Footprint& other : footprints_) {

@@ -53,6 +53,7 @@ class Footprints {
 
   // `in_place` names the result that may lie exactly on an operand, if any.
   void CheckDisjoint(std::string_view in_place) const;
+  void CheckAligned(size_t bytes) const;
 
  private:
   struct Footprint {

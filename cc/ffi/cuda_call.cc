@@ -12,6 +12,24 @@ cuda::Shape ShapeOf(AnyBuffer x) {
   return {dims[0], dims[1], dims[2], dims[3]};
 }
 
+cuda::Shape ShapeOfProduct(AnyBuffer x, xla::ffi::RemainingArgs operands) {
+  constexpr int64_t kMostInputs = 1 << 10;
+  constexpr int64_t kMostChannels = 1 << 24;
+  const auto weights = operands.get<AnyBuffer>(1);
+  if (!weights.has_value()) Reject("the operand weights is missing");
+  CheckRank("x", x, 2);
+  CheckRank("weights", *weights, 2);
+  if (x.element_type() == DataType::F32) Reject("x must be float16 or bfloat16, got F32");
+  const int64_t inputs = x.dimensions()[1];
+  const int64_t channels = weights->dimensions()[1];
+  if (x.element_count() == 0 || channels == 0) Reject("x and the weights must not be empty");
+  if (inputs % 8 != 0 || channels % 8 != 0 || inputs > kMostInputs || channels > kMostChannels) {
+    Reject("the widths must be multiples of 8, up to ", kMostInputs, " and ", kMostChannels,
+           "; got ", inputs, " and ", channels);
+  }
+  return {1, x.dimensions()[0], channels, 1};
+}
+
 cuda::DataType TypeOf(AnyBuffer x) {
   if (x.element_type() == DataType::F16) return cuda::DataType::kFloat16;
   if (x.element_type() == DataType::BF16) return cuda::DataType::kBFloat16;
@@ -19,24 +37,50 @@ cuda::DataType TypeOf(AnyBuffer x) {
   Reject("x must be float16, bfloat16 or float32, got ", x.element_type());
 }
 
+void CheckWholeBytes(std::string_view what, const cuda::Shape& shape) {
+  const int64_t last = shape.inner == 1 ? shape.channels : shape.inner;
+  if (last % 8 != 0) Reject(what, " needs x's last dimension to be a multiple of 8, got ", last);
+}
+
 }  // namespace
 
 CudaCall::CudaCall(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets results,
-                   std::string_view optional)
+                   std::string_view optional, Kind kind)
     : operands_(operands),
       results_(results),
       optional_(optional),
+      kind_(kind),
       x_(Next(kOperand, "x")),
-      shape_(ShapeOf(x_)),
+      shape_(kind == kLinear ? ShapeOfProduct(x_, operands) : ShapeOf(x_)),
       type_(TypeOf(x_)) {}
 
-void* CudaCall::Activations(Side side, std::string_view name) {
-  return CheckedDataLike(name, Next(side, name), x_);
+void* CudaCall::Activations(Side side, std::string_view name, bool* wide) {
+  const AnyBuffer buffer = Next(side, name);
+  const bool is_wide = wide && kind_ != kVersion1 && buffer.element_type() == DataType::F32 &&
+                       type_ != cuda::DataType::kFloat32;
+  if (is_wide) {
+    CheckWholeBytes("a float32 tensor beside a half-precision x", shape_);
+    *wide = true;
+  }
+  const DataType type = is_wide ? DataType::F32 : x_.element_type();
+  if (kind_ == kLinear) return CheckedData(name, buffer, type, {shape_.outer, shape_.channels});
+  return CheckedData(name, buffer, type, x_.dimensions());
 }
 
 float* CudaCall::PerChannel(Side side, std::string_view name) {
-  return static_cast<float*>(
-      CheckedData(name, Next(side, name), DataType::F32, {shape_.groups * shape_.channels}));
+  return Floats(side, name, shape_.groups * shape_.channels);
+}
+
+void* CudaCall::Inputs(Side side, std::string_view name) {
+  return CheckedDataLike(name, Next(side, name), x_);
+}
+
+void* CudaCall::Weights(Side side, std::string_view name) {
+  return CheckedData(name, Next(side, name), x_.element_type(), {inputs(), shape_.channels});
+}
+
+float* CudaCall::Floats(Side side, std::string_view name, int64_t count) {
+  return static_cast<float*>(CheckedData(name, Next(side, name), DataType::F32, {count}));
 }
 
 cuda::Workspace CudaCall::Workspace() {
@@ -44,8 +88,24 @@ cuda::Workspace CudaCall::Workspace() {
   return {workspace.untyped_data(), static_cast<int64_t>(workspace.size_bytes())};
 }
 
-void* CudaCall::OptionalActivations(Side side, std::string_view name) {
-  return TakeOptional(name) ? Activations(side, name) : nullptr;
+void* CudaCall::OptionalActivations(Side side, std::string_view name, bool* wide) {
+  return TakeOptional(name) ? Activations(side, name, wide) : nullptr;
+}
+
+const cuda::BranchWord* CudaCall::OptionalBranch() {
+  if (kind_ == kVersion1 || !TakeOptional("branch")) return nullptr;
+  if (shape_.inner != 1) Reject("a branch needs channels last");
+  CheckWholeBytes("a branch", shape_);
+  return static_cast<const cuda::BranchWord*>(CheckedData(
+      "branch", Next(kOperand, "branch"), DataType::U32, {shape_.groups * shape_.outer}));
+}
+
+void* CudaCall::OptionalCopy(bool wide_y) {
+  return wide_y ? OptionalActivations(kResult, "copy") : nullptr;
+}
+
+void* CudaCall::OptionalInputs(Side side, std::string_view name) {
+  return TakeOptional(name) ? Inputs(side, name) : nullptr;
 }
 
 const uint8_t* CudaCall::OptionalMask() {
@@ -56,8 +116,7 @@ const uint8_t* CudaCall::OptionalMask() {
 
 uint8_t* CudaCall::OptionalGate(Side side) {
   if (!TakeOptional("gate")) return nullptr;
-  const int64_t last = shape_.inner == 1 ? shape_.channels : shape_.inner;
-  if (last % 8 != 0) Reject("a gate needs x's last dimension to be a multiple of 8, got ", last);
+  CheckWholeBytes("a gate", shape_);
   return static_cast<uint8_t*>(
       CheckedData("gate", Next(side, "gate"), DataType::U8, {shape_.elements() / 8}));
 }

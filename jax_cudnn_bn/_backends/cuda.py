@@ -1,29 +1,35 @@
 """This project's own kernels. `cc/ffi/cuda_handlers.h` lists each call's buffers."""
 
-import functools
 import math
-import operator
+from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_cudnn_bn._backends import extension, xla
 from jax_cudnn_bn._backends.custom_call import custom_call
 from jax_cudnn_bn._spec import gate, operands
 from jax_cudnn_bn._spec.call import Pass
-from jax_cudnn_bn._spec.operands import COTANGENTS, STATS, SUMS, Arrays, only, without
+from jax_cudnn_bn._spec.operands import STATS, SUMS, Arrays, only, without
 from jax_cudnn_bn._spec.problem import Problem
 
 _DTYPES = (jnp.float16, jnp.bfloat16, jnp.float32)
-_PRIMALS = ("x", "mask", "scale", "bias")
+_LANES = 8
+_PRIMALS = ("x", "mask", "branch", "scale", "bias")
 # The buffers that a call may lack, with the handlers' names for them.
 _OPTIONAL = {
     "mask": "mask",
+    "branch": "branch",
+    "copy": "copy",
     "dcopy": "second_dy",
     "gate": "gate",
     "residual": "residual",
     "dresidual": "dz",
+    "direct": "direct",
+    "scaled": "scaled",
 }
 
 # Up to 256 blocks each have two 16-byte boxes per channel. Past the cap, the planner takes
@@ -45,11 +51,30 @@ def refusal(pass_: Pass, problem: Problem) -> str | None:
 
 
 def takes_mixed_types(problem: Problem) -> bool:
-    return False
+    """float32 beside a half-precision x, in whole packets."""
+    norm, dims = problem.norm, problem.dims
+    others = {norm.dtype, norm.residual_dtype, norm.copy_dtype} - {None, problem.dtype}
+    return (
+        others == {np.dtype(np.float32)}
+        and problem.dtype in (jnp.float16, jnp.bfloat16)
+        and problem.mask_shape is None
+        and (dims.channels if dims.inner == 1 else dims.inner) % _LANES == 0
+    )
 
 
 def fuses(pass_: Pass, problem: Problem) -> bool:
-    return True
+    dims = problem.dims
+    return problem.branch_shape is None or (dims.inner == 1 and dims.channels % _LANES == 0)
+
+
+def with_branch_words(problem: Problem, arrays: Arrays) -> Arrays:
+    """Adds each row's factor as bits. Those of minus zero stand for a row that is not kept."""
+    if problem.branch_shape is None:
+        return arrays
+    dropped = np.uint32(1 << 31)
+    bits = lax.bitcast_convert_type(arrays["factor"], np.uint32)
+    words = jnp.where(arrays["keep"], jnp.where(bits == dropped, np.uint32(0), bits), dropped)
+    return arrays | {"branch": jnp.broadcast_to(words, problem.positions_shape)}
 
 
 def workspace_bytes(pass_: Pass, problem: Problem) -> int:
@@ -65,15 +90,14 @@ def reserve_bytes(problem: Problem) -> int:
 
 
 def run(pass_: Pass, problem: Problem, arrays: Arrays) -> Arrays:
-    match pass_:
-        case "moments":
-            return _call(pass_, problem, only(arrays, "x", "mask"), STATS)
-        case "forward" | "normalise":
-            return _output(pass_, problem, arrays)
-        case "backward" | "gradient_sums":
-            return _gradients(pass_, problem, arrays)
-        case "input_gradient":
-            return _input_gradient(problem, arrays)
+    if pass_ == "moments":
+        return _call(pass_, problem, only(arrays, "x", "mask"), STATS)
+    arrays = with_branch_words(problem, arrays)
+    if pass_ in ("forward", "normalise"):
+        return _output(pass_, problem, arrays)
+    if pass_ == "input_gradient":
+        return _input_gradient(problem, arrays)
+    return _gradients(pass_, problem, arrays)
 
 
 def _kernel_takes_gate(problem: Problem) -> bool:
@@ -82,14 +106,22 @@ def _kernel_takes_gate(problem: Problem) -> bool:
     return is_last and problem.shape[-1] % gate.BITS_PER_BYTE == 0
 
 
-def _with_one_cotangent(arrays: Arrays) -> Arrays:
-    total = functools.reduce(operator.add, only(arrays, *COTANGENTS).values())
+def with_one_cotangent(arrays: Arrays) -> Arrays:
+    if "dcopy" not in arrays:
+        return arrays
+    dtype = max(arrays["dy"].dtype, arrays["dcopy"].dtype, key=lambda dtype: dtype.itemsize)
+    total = arrays["dy"].astype(dtype) + arrays["dcopy"].astype(dtype)
     return without(arrays, "dcopy") | {"dy": total}
+
+
+def has_narrow_copy(problem: Problem) -> bool:
+    return problem.norm.dtype != problem.dtype and problem.norm.copy_dtype == problem.dtype
 
 
 def _output(pass_: Pass, problem: Problem, arrays: Arrays) -> Arrays:
     given = ("mean", "var") if pass_ == "normalise" else ()
-    names = ("y",) + ("gate",) * _kernel_takes_gate(problem) + (() if given else STATS)
+    names = ("y",) + ("copy",) * has_narrow_copy(problem) + ("gate",) * _kernel_takes_gate(problem)
+    names += () if given else STATS
     results = _call(pass_, problem, only(arrays, *_PRIMALS, "residual", *given), names)
     return results if "gate" in results else results | xla.packed_gate(problem, arrays | results)
 
@@ -98,9 +130,9 @@ def _gradients(pass_: Pass, problem: Problem, arrays: Arrays) -> Arrays:
     has_residual = problem.norm.has_residual
     # The kernel has room for one more tensor, and adds cotangents only where it stores their sum.
     if "residual" in arrays or not has_residual:
-        arrays = _with_one_cotangent(arrays)
+        arrays = with_one_cotangent(arrays)
     if "gate" in arrays and not _kernel_takes_gate(problem):
-        dz = xla.pull_back(problem, arrays).astype(problem.norm.dtype)
+        dz = xla.pull_back(problem, arrays).astype(problem.norm.residual_dtype)
         arrays = without(arrays, "gate", "dcopy") | {"dy": dz}
         problem = problem.with_norm(activation=None)
     stores_dz = has_residual and (problem.norm.activation is not None or "dcopy" in arrays)
@@ -116,9 +148,19 @@ def _input_gradient(problem: Problem, arrays: Arrays) -> Arrays:
     if problem.norm.has_residual:
         problem, arrays = problem.with_norm(activation=None), arrays | {"dy": arrays["dresidual"]}
     else:
-        arrays = _with_one_cotangent(arrays)
+        arrays = with_one_cotangent(arrays)
     given = only(arrays, *_PRIMALS, "mean", "var", "dy", "count", *SUMS)
     return _call("input_gradient", problem, given, ("dx",))
+
+
+def attributes(problem: Problem, buffers: Iterable[str]) -> dict[str, Any]:
+    activation = problem.norm.activation
+    return {
+        "epsilon": np.float32(problem.norm.epsilon),
+        "activation": activation.name if activation else "none",
+        "parameter": np.float32((activation and activation.parameter) or 0),
+        "optional": " ".join(_OPTIONAL[name] for name in buffers if name in _OPTIONAL),
+    }
 
 
 def _call(pass_: Pass, problem: Problem, given: Arrays, names: tuple[str, ...]) -> Arrays:
@@ -129,23 +171,26 @@ def _call(pass_: Pass, problem: Problem, given: Arrays, names: tuple[str, ...]) 
     ]
     if scratch := workspace_bytes(pass_, problem):
         buffers.append(jax.ShapeDtypeStruct((scratch,), np.uint8))
-    activation = problem.norm.activation
+    named = attributes(problem, (*given, *names))
+    # The older call serves wherever it can, so that an export also runs on an older release.
+    is_plain = problem.branch_shape is None and not problem.has_mixed_types
+    is_first = is_plain and named["activation"] in ("none", "relu", "relu6", "silu")
     results = custom_call(
-        f"cuda_{pass_}_v1",
+        f"cuda_{pass_}_v{1 if is_first else 2}",
         (_for_kernel(name, array, problem) for name, array in given.items()),
         buffers,
-        epsilon=np.float32(problem.norm.epsilon),
-        activation=activation.name if activation else "none",
-        optional=" ".join(_OPTIONAL[name] for name in (*given, *names) if name in _OPTIONAL),
+        **(without(named, "parameter") if is_first else named),
     )
-    named = zip(names, types, results, strict=False)
-    return {name: array.reshape(like.shape) for name, like, array in named}
+    shaped = zip(names, types, results, strict=False)
+    return {name: array.reshape(like.shape) for name, like, array in shaped}
 
 
 def _kernel_shape(name: str, problem: Problem) -> tuple[int, ...]:
     dims = problem.dims
     if name == "mask":
         return dims.groups, dims.outer, dims.inner
+    if name == "branch":
+        return (dims.groups * dims.outer,)
     # Flat, because a reshape between two casts of a parameter keeps XLA from cancelling them.
     if name == "gate" or name in operands.PER_CHANNEL:
         return (math.prod(operands.type_of(name, problem).shape),)
@@ -154,7 +199,5 @@ def _kernel_shape(name: str, problem: Problem) -> tuple[int, ...]:
 
 def _for_kernel(name: str, array: jax.Array, problem: Problem) -> jax.Array:
     if name == "mask":
-        channels = problem.norm.channel_axes
-        positions = [1 if axis in channels else size for axis, size in enumerate(problem.shape)]
-        array = jnp.broadcast_to(array, positions)
+        array = jnp.broadcast_to(array, problem.positions_shape)
     return array.reshape(_kernel_shape(name, problem))

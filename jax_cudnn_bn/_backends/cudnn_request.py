@@ -102,7 +102,7 @@ def _has_persistent_kernel(problem: Problem) -> bool:
 
 
 def _fusion(problem: Problem) -> Fusion:
-    if problem.norm.activation != BY_NAME["relu"]:
+    if problem.norm.activation != BY_NAME["relu"] or problem.branch_shape is not None:
         return "none"
     if not problem.norm.has_residual:
         return "relu"

@@ -4,14 +4,15 @@ A pass takes and returns arrays under the names in `_spec/operands.py`, and igno
 does not need. Brackets mark those that the problem may lack.
 
     moments         x, [mask] -> mean, var, count
-    normalise       x, [mask], scale, bias, mean, var, [residual] -> y, [gate]
+    normalise       the same, scale, bias, mean, var, [factor, keep], [residual]
+                      -> y, [copy], [gate]
     gradient_sums   the same, dy, [dcopy], [gate] -> dscale, dbias, [dresidual]
     input_gradient  the same, count, dscale, dbias, [dresidual] -> dx
     forward         moments and normalise in one, and [reserve]
     backward        gradient_sums and input_gradient in one, given [reserve] and then y
 
-Below, dz is the cotangent of the activation's input, which is also `dresidual`, and x_hat is
-`(x - mean) / sqrt(var + epsilon)`.
+`dresidual` is the cotangent of the activation's input. Below, dz is that of the normalised values,
+which differs from it by the branch, and x_hat is `(x - mean) / sqrt(var + epsilon)`.
 
 - The moments are biased. A channel with no element has a mean and a variance of zero.
 - A NaN or infinity in a masked-out position is read as 0, and its dx is 0.
@@ -20,6 +21,7 @@ Below, dz is the cotangent of the activation's input, which is also `dresidual`,
   span need not share one:
   `dx = (scale * dz - mask * (dbias + x_hat * dscale) / max(count, 1)) / sqrt(var + epsilon)`.
 - The backward passes get the residual only if `Norm.keeps_residual`.
+- A backend may leave `copy` out, and never sees a `shift`.
 - A native backend gets adjacent channel axes, and no empty array.
 """
 

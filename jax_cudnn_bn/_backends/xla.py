@@ -57,7 +57,7 @@ def run(pass_: Pass, problem: Problem, arrays: Arrays) -> Arrays:
 
 def finish(problem: Problem, arrays: Arrays, normalised: jax.Array) -> jax.Array:
     """y, from the result of the bare norm."""
-    z = _add(arrays, normalised.astype(problem.stats_dtype))
+    z = _join(arrays, normalised.astype(problem.stats_dtype))
     return z if problem.norm.activation is None else problem.norm.activation(z)
 
 
@@ -78,18 +78,24 @@ def pull_back(problem: Problem, arrays: Arrays) -> jax.Array:
     dy, activation, axis = sum(others, first), problem.norm.activation, problem.saved.gate_axis
     if activation is None:
         return dy
-    if axis is not None:
-        return _masked(dy, gate.unpack(arrays["gate"], axis, dy.shape[axis]))
-    z = _pre_activation(problem, arrays)
-    if activation.is_open:
-        return _masked(dy, activation.is_open(z))
-    sigmoid = jax.nn.sigmoid(z)
-    return dy * sigmoid * (1 + z * (1 - sigmoid))
+    if activation.is_open is None:
+        return jax.jvp(activation, (_pre_activation(problem, arrays),), (dy,))[1]
+    if axis is None:
+        is_open = activation.is_open(_pre_activation(problem, arrays))
+    else:
+        is_open = gate.unpack(arrays["gate"], axis, dy.shape[axis])
+    return jnp.where(is_open, dy, 0 if activation.parameter is None else activation.parameter * dy)
+
+
+def along_branch(arrays: Arrays, values: jax.Array) -> jax.Array:
+    """Scales and selects the normalised values, or their cotangent."""
+    return _masked(values * arrays["factor"], arrays["keep"]) if "factor" in arrays else values
 
 
 def frozen_input_gradient(problem: Problem, arrays: Arrays) -> jax.Array:
     """dx when the statistics do not depend on x."""
-    return _readable(pull_back(problem, arrays) * _spread(problem, _gain(problem, arrays)), arrays)
+    cotangent = along_branch(arrays, pull_back(problem, arrays))
+    return _readable(cotangent * _spread(problem, _gain(problem, arrays)), arrays)
 
 
 def moment_tangents(problem: Problem, arrays: Arrays, dx: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -99,6 +105,10 @@ def moment_tangents(problem: Problem, arrays: Arrays, dx: jax.Array) -> tuple[ja
     x = arrays["x"].astype(problem.stats_dtype)
     centred = _masked(x - _spread(problem, arrays["mean"]), mask)
     return _sum(problem, dx), 2 * _sum(problem, centred * dx)
+
+
+def shifted(problem: Problem, x: jax.Array, shift: jax.Array) -> jax.Array:
+    return x.astype(shift.dtype) + _spread(problem, shift)
 
 
 def inverse_deviation(problem: Problem, var: jax.Array) -> jax.Array:
@@ -128,9 +138,10 @@ def _normalise(problem: Problem, arrays: Arrays) -> Arrays:
 
 def _gradient_sums(problem: Problem, arrays: Arrays) -> Arrays:
     dz = pull_back(problem, arrays)
-    dscale = _sum(problem, dz * _centred(problem, arrays))
+    cotangent = along_branch(arrays, dz)
+    dscale = _sum(problem, cotangent * _centred(problem, arrays))
     dscale *= inverse_deviation(problem, arrays["var"])
-    sums = {"dscale": dscale, "dbias": _sum(problem, dz)}
+    sums = {"dscale": dscale, "dbias": _sum(problem, cotangent)}
     return sums | {"dresidual": dz} if problem.norm.has_residual else sums
 
 
@@ -236,9 +247,10 @@ def _normalised(problem: Problem, arrays: Arrays) -> jax.Array:
     return _centred(problem, arrays) * gain + _spread(problem, arrays["bias"])
 
 
-def _add(arrays: Arrays, z: jax.Array) -> jax.Array:
+def _join(arrays: Arrays, normalised: jax.Array) -> jax.Array:
+    z = along_branch(arrays, normalised)
     return z + arrays["residual"].astype(z.dtype) if "residual" in arrays else z
 
 
 def _pre_activation(problem: Problem, arrays: Arrays) -> jax.Array:
-    return _add(arrays, _normalised(problem, arrays))
+    return _join(arrays, _normalised(problem, arrays))

@@ -10,7 +10,7 @@ from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse import matching, views
 from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, variables
 from jax_cudnn_bn._fuse.matching import Match
-from jax_cudnn_bn._fuse.patterns import activation, add
+from jax_cudnn_bn._fuse.patterns import activation, add, branch
 from jax_cudnn_bn._fuse.unit import Unit, is_norm
 
 _LARGEST_TAIL = 32
@@ -42,13 +42,16 @@ def extend(graph: Graph, checkpoint: Node) -> Node:
             continue
         open_tails(graph, checkpoint, value)
         nodes = [n for m in _tail(graph, checkpoint, value, may_add) for n in m.all_nodes]
-        if nodes:
+        if nodes and graph.can_merge([checkpoint, *nodes]):
             checkpoint = _move_inside(graph, checkpoint, nodes)
     return checkpoint
 
 
 def _tail(graph: Graph, first: Node, value: Var, may_add: bool = True) -> list[Match]:
     matches: list[Match] = []
+    if may_add and (scaled := branch.find(graph, first, value)):
+        matches.append(scaled)
+        first, value = scaled.nodes[-1], scaled.result
     if may_add and isinstance(found := add.find(graph, first, value), Match):
         matches.append(found)
     if function := activation.find(graph, matches[-1].result if matches else value):

@@ -5,6 +5,7 @@ import os
 import pathlib
 from typing import Any
 
+import jax
 from jax.extend import source_info_util
 
 from jax_cudnn_bn._fuse.graph import type_of
@@ -35,11 +36,11 @@ class Finding:
 
     @classmethod
     def of(cls, unit: Unit) -> "Finding":
-        source, problem = unit.node.eqn.source_info, unit.problem
+        source, problem = unit.node.eqn.source_info, unit.joined_problem
         entry = FusedCall(
             name=str(source.name_stack),
             source=source_info_util.summarize(source),
-            shape=problem.shape,
+            shape=unit.problem.shape,
             absorbed=tuple(unit.absorbed),
             reason=unit.reason,
             before=tuple(unit.before),
@@ -49,7 +50,13 @@ class Finding:
         if unit.is_pooled:
             pooled = problem.local().with_norm(frozen=True)
             parts = ("moments", problem.bare(problem.dtype)), ("normalise", pooled)
-        return cls(entry, parts, type_of(unit.operands["x"]).sharding)
+        sharding = type_of(unit.operands["x"]).sharding
+        if len(problem.shape) > len(entry.shape):
+            rank = problem.norm.group_rank
+            sharding = sharding.update(
+                spec=jax.P(*sharding.spec[:rank], None, *sharding.spec[rank:])
+            )
+        return cls(entry, parts, sharding)
 
     def within(self, scope: str) -> "Finding":
         return dataclasses.replace(self, entry=self.entry.within(scope))
@@ -67,7 +74,15 @@ class Finding:
         else:
             notes = self._why_not_kernels(steps)
         passes = tuple((step.pass_, step.backend) for step in steps)
-        return dataclasses.replace(self.entry, passes=passes, notes=(*self.entry.notes, *notes))
+        before = self.entry.before
+        if steps and steps[0].layer_refusal:
+            notes.insert(0, f"the layer before it runs apart: {steps[0].layer_refusal}")
+            before = tuple(name for name in before if name != "linear")
+        if "stem" in before and platform != "cuda":
+            notes.insert(0, "the convolution before it is rewritten only on NVIDIA GPUs")
+            before = tuple(name for name in before if name != "stem")
+        notes = [*self.entry.notes, *notes]
+        return dataclasses.replace(self.entry, before=before, passes=passes, notes=tuple(notes))
 
     def _why_not_kernels(self, steps: list[Step]) -> list[str]:
         reasons = [step.choice.reasons["cuda"] for step in steps if step.backend == "xla"]

@@ -129,7 +129,7 @@ def pattern_names(disable: str | Iterable[str]) -> frozenset[str]:
 
 
 def _warn_of_no_effect(jaxpr: Any) -> None:
-    if rewriting.holds(jaxpr, (norm.backward,)):
+    if rewriting.holds(jaxpr, (norm.backward, norm.linear_backward)):
         message = (
             "fuse got a function that is already differentiated, and has no effect on it. "
             "Fuse the model, and differentiate that: jax.grad(fuse(fn))."

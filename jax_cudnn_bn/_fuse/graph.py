@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
+import jax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
@@ -116,7 +117,7 @@ class Graph:
         def located(inner: Any) -> Any:
             return inner.replace(name_stack=scope + inner.name_stack)
 
-        nodes = self.splice([node], body, eqn.invars, eqn.outvars, located)
+        nodes = self._splice([node], body, eqn.invars, eqn.outvars, located)
         for new in nodes:
             new.origin = node.origin or eqn.params.get("name")
         return nodes
@@ -127,7 +128,16 @@ class Graph:
         inputs = (value for node in nodes for value in variables(node.eqn.invars))
         return followers.isdisjoint(map(self._producers.get, inputs))
 
-    def splice(
+    def retrace(
+        self, nodes: Sequence[Node], function: Any, inputs: Sequence[Atom], outputs: Sequence[Var]
+    ) -> list[Node]:
+        """`merge`, with whatever a function traces to in the context of the first node."""
+        eqn = nodes[0].eqn
+        with _compat.context_of(eqn):
+            body = jax.make_jaxpr(function)(*map(type_of, inputs))
+        return self._splice(nodes, body, inputs, outputs, lambda _: eqn.source_info)
+
+    def _splice(
         self,
         nodes: Sequence[Node],
         body: Any,

@@ -1,13 +1,17 @@
 """The walks that all patterns share: downstream from a value, and upstream from it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
+import jax
+import numpy as np
+from jax import lax
 from jax.extend.core import Literal, Var, primitives
 
 from jax_cudnn_bn._fuse import views
 from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of
-from jax_cudnn_bn._fuse.views import Path
+from jax_cudnn_bn._fuse.views import Labels, Path
 from jax_cudnn_bn._spec import expressions
 
 
@@ -43,7 +47,7 @@ def downstream(graph: Graph, value: Var, passes: Callable[[Node], bool] = views.
 
 
 def upstream(graph: Graph, value: Var) -> Path:
-    """The reshapes that lead to a value."""
+    """The reshapes that lead to a value. Nothing else reads any value on the way but the last."""
     path = Path(value)
     while (node := graph.producer(path.start)) and views.is_reshape(node):
         (source,) = node.eqn.invars
@@ -51,6 +55,15 @@ def upstream(graph: Graph, value: Var) -> Path:
             break
         path = Path(source, (node, *path.nodes))
     return path
+
+
+def private_source(graph: Graph, value: Atom) -> tuple[Path, Node] | None:
+    """The node that computes a value, past reshapes, if the value's one reader alone needs it."""
+    if not isinstance(value, Var) or not graph.only_reader(value):
+        return None
+    path = upstream(graph, value)
+    node = graph.producer(path.start)
+    return (path, node) if node else None
 
 
 def other_operand(node: Node, value: Atom) -> Atom:
@@ -74,3 +87,54 @@ def constant(graph: Graph, value: Atom) -> float | None:
     if node is None or not is_expansion(node) or type_of(value).size == 0:
         return None
     return expressions.of_equation(node.eqn, [constant(graph, node.eqn.invars[0])])
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    """An operand of an elementwise operation, traced back to before it was repeated.
+
+    Attributes:
+      axes: for each axis of the operation, the source's axis that runs along it, if one does.
+      dtypes: those that it is converted to on the way.
+    """
+
+    source: Atom
+    axes: tuple[int | None, ...]
+    dtypes: tuple[np.dtype, ...]
+
+    def moved(self, labels: Labels, rank: int) -> "Spread | None":
+        """For another value, of which axis `labels[i]` is the operation's axis i."""
+        pairs = [
+            (label, axis) for label, axis in zip(labels, self.axes, strict=True) if axis is not None
+        ]
+        if any(label is None for label, _ in pairs):
+            return None
+        return dataclasses.replace(self, axes=tuple(map(dict(pairs).get, range(rank))))
+
+    @property
+    def varies_along(self) -> set[int]:
+        return {index for index, axis in enumerate(self.axes) if axis is not None}
+
+    def array(self, source: jax.Array) -> jax.Array:
+        """The operand, with size 1 wherever it does not vary."""
+        used = [axis for axis in self.axes if axis is not None]
+        array = lax.transpose(source, [*used, *(a for a in range(source.ndim) if a not in used)])
+        array = array.reshape([1 if axis is None else source.shape[axis] for axis in self.axes])
+        return functools.reduce(lax.convert_element_type, self.dtypes, array)
+
+
+def spread(graph: Graph, operand: Atom, rank: int) -> Spread:
+    axes: Labels = list(range(rank)) if type_of(operand).ndim else [None] * rank
+    dtypes: list[np.dtype] = []
+    while (node := graph.producer(operand)) and (is_expansion(node) or node.name == "transpose"):
+        params = node.eqn.params
+        if node.name == "transpose":
+            axes = [None if axis is None else params["permutation"][axis] for axis in axes]
+        elif node.name == "broadcast_in_dim":
+            axes = list(map({a: i for i, a in enumerate(params["broadcast_dimensions"])}.get, axes))  # type: ignore[arg-type]
+        dtypes.insert(0, type_of(operand).dtype)
+        (operand,) = node.eqn.invars
+    shape = type_of(operand).shape
+    return Spread(
+        operand, tuple(None if a is None or shape[a] == 1 else a for a in axes), tuple(dtypes)
+    )

@@ -46,6 +46,9 @@ def rewrite(jaxpr: Any, constants: Sequence[Any], disabled: frozenset[str]) -> R
     units = [unit for unit in found if isinstance(unit, Unit) and not unit.is_left_to_xla]
     for unit in units:
         _apply(patterns.LATE, unit, disabled)
+    for unit in units:
+        if unit.reason is None and not (unit.call.norm.activation or unit.is_pooled):
+            unit.reason = obstacles.describe(unit)
     findings = tuple(Finding.of(item) if isinstance(item, Unit) else item for item in found)
     return graph.jaxpr(), findings
 
@@ -59,8 +62,6 @@ def _start(unit: Unit, disabled: frozenset[str]) -> Unit:
     _apply(patterns.EARLY, unit, disabled)
     if unit.call.norm.activation or unit.is_pooled:
         unit.reason = None
-    elif unit.reason is None:
-        unit.reason = obstacles.describe(unit)
     return unit
 
 

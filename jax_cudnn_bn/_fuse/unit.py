@@ -1,14 +1,15 @@
 """One batch norm in a graph, and what it has taken in so far."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse import matching
 from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of
 from jax_cudnn_bn._fuse.matching import Match
@@ -18,8 +19,7 @@ from jax_cudnn_bn._spec.call import Call
 from jax_cudnn_bn._spec.operands import Arrays, result_names
 from jax_cudnn_bn._spec.problem import Problem
 
-# What the public functions bind.
-NORMS = (norm.training, norm.inference)
+NORMS = tuple(norm.PASSES)
 
 
 def is_norm(eqn: JaxprEqn) -> bool:
@@ -71,6 +71,13 @@ class Unit:
         return Problem.of(self.call, {name: type_of(v) for name, v in self.operands.items()})
 
     @property
+    def joined_problem(self) -> Problem:
+        """The problem once the named vmaps around `fuse` have added their examples to it."""
+        problem, mesh = self.problem, type_of(self.operands["x"]).sharding.mesh
+        mapped = [name for name in problem.norm.replicas.names if name not in mesh.shape]
+        return problem.with_examples(math.prod(map(lax.axis_size, mapped))) if mapped else problem
+
+    @property
     def is_left_to_xla(self) -> bool:
         return self.call.norm.frozen and not route.may_take_a_kernel(self.problem)
 
@@ -95,12 +102,8 @@ class Unit:
             built = build(dict(zip(inputs, values, strict=True)))
             return [built[name] for name in outputs]
 
-        eqn, replaced = self.node.eqn, [self.node, *nodes]
-        with _compat.context_of(eqn):
-            body = jax.make_jaxpr(function)(*map(type_of, inputs.values()))
-        added = self.graph.splice(
-            replaced, body, [*inputs.values()], [*outputs.values()], lambda _: eqn.source_info
-        )
+        replaced = [self.node, *nodes]
+        added = self.graph.retrace(replaced, function, [*inputs.values()], [*outputs.values()])
         for node in replaced:
             self.graph.drop_unread(node.eqn.invars, matching.is_expansion)
         self.node = next((node for node in added if is_norm(node.eqn)), self.node)

@@ -15,15 +15,18 @@ from jax import lax
 from jax.interpreters import ad
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._backends import xla
-from jax_cudnn_bn._primitives import norm
+from jax_cudnn_bn._backends import linear, xla
+from jax_cudnn_bn._primitives import norm, shift
 from jax_cudnn_bn._primitives.norm import Operation
 from jax_cudnn_bn._routing import route
 from jax_cudnn_bn._running import collectives, steps
 from jax_cudnn_bn._spec import operands
-from jax_cudnn_bn._spec.call import Call
-from jax_cudnn_bn._spec.operands import OUTPUTS, STATS, Arrays, only, result_names
+from jax_cudnn_bn._spec.call import Call, Pass
+from jax_cudnn_bn._spec.operands import OUTPUTS, STATS, Arrays, only, result_names, without
 from jax_cudnn_bn._spec.problem import Problem, in_precision_of
+
+# What the statistics depend on.
+_INPUTS = ("x", "weights", "shift")
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -32,37 +35,39 @@ def _tied_to_backward(operation: Operation, call: Call, arrays: Arrays, results:
     return only(results, *OUTPUTS)
 
 
-def _save(_: Operation, call: Call, arrays: Arrays, results: Arrays) -> tuple[Arrays, Arrays]:
-    return only(results, *OUTPUTS), operands.for_backward(call, arrays, results)
+def _save(_: Operation, call: Call, arrays: Arrays, results: Arrays) -> tuple[Arrays, Any]:
+    own = shift.own_moments(arrays, call) if "shift" in arrays else None
+    return only(results, *OUTPUTS), (operands.for_backward(call, arrays, results), own)
 
 
 def _backward(
-    operation: Operation, call: Call, saved: Arrays, cotangents: Arrays
+    operation: Operation, call: Call, kept: Any, cotangents: Arrays
 ) -> tuple[dict[str, jax.Array | None], None]:
+    saved, own = kept
     arrays = saved | {f"d{name}": array for name, array in only(cotangents, *OUTPUTS).items()}
     given = operands.given_names(Problem.of(call, saved))
     with in_precision_of(call.norm.dtype, saved["x"].dtype):
+        results = norm.PASSES[operation][1](arrays, call)
         if operation is norm.inference:
-            given, results = (*given, "mean", "var"), _frozen_backward(arrays, call)
-        else:
-            results = norm.backward(arrays, call)
+            given = (*given, "mean", "var")
+            results |= _frozen_gradients(arrays | results, call)
+        if own:
+            results["dshift"] = shift.gradient(arrays | results, own, call)
     return {name: results.get(operands.gradient_of(name) or "") for name in given}, None
 
 
 _tied_to_backward.defvjp(_save, _backward)
 
 
-def _frozen_backward(arrays: Arrays, call: Call) -> Arrays:
+def _frozen_gradients(arrays: Arrays, call: Call) -> Arrays:
     """dx is left to XLA, which can fuse it with whatever the statistics' gradients add to it."""
-    sums = norm.gradient_sums(arrays, call)
     problem = Problem.of(call, arrays)
-    dx = xla.frozen_input_gradient(problem, arrays | sums)
     rstd = xla.inverse_deviation(problem, arrays["var"])
     slope = arrays["scale"] * rstd
-    return sums | {
-        "dx": dx.astype(problem.dtype),
-        "dmean": -slope * sums["dbias"],
-        "dvar": -0.5 * slope * rstd * sums["dscale"],
+    return {
+        "dx": xla.frozen_input_gradient(problem, arrays).astype(problem.dtype),
+        "dmean": -slope * arrays["dbias"],
+        "dvar": -0.5 * slope * rstd * arrays["dscale"],
     }
 
 
@@ -74,17 +79,28 @@ def _tangents_of(function: Callable[[Arrays], Arrays], arrays: Arrays, tangents:
 
 def _stats_tangents(arrays: Arrays, tangents: Arrays, call: Call) -> Arrays:
     """Kept out of the `custom_vjp`, so that JAX's own rules decide how replicas' cotangents add."""
-    if "x" not in tangents:
+    moving = only(tangents, *_INPUTS)
+    if not moving:
         return {}
-    given = only(arrays, "x", "mask", "mean", "count")
-    return _linearised_moments(call.bare(arrays["x"].dtype), given, tangents["x"])
+    given = only(arrays, *_INPUTS, "mask", "mean", "count")
+    return _linearised_moments(call.bare(arrays["x"].dtype), given, moving)
 
 
 # The checkpoint saves x for backward, which is saved anyway, rather than a centred copy of it.
 @functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
-def _linearised_moments(call: Call, arrays: Arrays, dx: jax.Array) -> Arrays:
-    replicas = call.norm.replicas
-    sums = jnp.stack(xla.moment_tangents(Problem.of(call, arrays), arrays, dx))
+def _linearised_moments(call: Call, arrays: Arrays, tangents: Arrays) -> Arrays:
+    problem, replicas = Problem.of(call, arrays), call.norm.replicas
+
+    def normalised_tensor(moving: Arrays) -> jax.Array:
+        given = arrays | moving
+        x = given["x"]
+        if "weights" in given:
+            wide = (given[name].astype(problem.stats_dtype) for name in ("x", "weights"))
+            x = linear.project(call.norm.channel_axes[0], *wide)
+        return xla.shifted(problem, x, given["shift"]) if "shift" in given else x
+
+    x, dx = jax.jvp(normalised_tensor, (only(arrays, *tangents),), (tangents,))
+    sums = jnp.stack(xla.moment_tangents(problem, arrays | {"x": x}, dx))
     x_varies, mean_varies = (_compat.varying_axes(jax.typeof(arrays[n])) for n in ("x", "mean"))
     typed = tuple(name for name in replicas.names if name in x_varies - mean_varies)
     others = tuple(name for name in replicas.names if name not in typed)
@@ -98,12 +114,17 @@ def _linearised_moments(call: Call, arrays: Arrays, dx: jax.Array) -> Arrays:
 def _jvp_by_kernels(
     operation: Operation, arrays: Arrays, tangents: Arrays, call: Call
 ) -> tuple[Arrays, Arrays]:
-    is_training = operation is norm.training
     call = route.for_backward(operation.pass_, Problem.of(call, arrays)).call
-    results = (norm.forward if is_training else norm.normalise)(arrays, call)
+    results = norm.PASSES[operation][0](arrays, call)
     tied = functools.partial(_tied_to_backward, operation, call, results=results)
-    stats_tangents = _stats_tangents(arrays | results, tangents, call) if is_training else {}
-    return results, _tangents_of(tied, arrays, tangents) | stats_tangents
+    found = _tangents_of(tied, arrays, without(tangents, "factor"))
+    if "factor" in tangents:  # Rare, since a branch is mostly scaled by a random mask.
+        formula = _formula("normalise", arrays, call)
+        more = _tangents_of(formula, arrays | only(results, *STATS), only(tangents, "factor"))
+        found = {name: found[name] + more[name] for name in found}
+    if operation is not norm.inference:
+        found |= _stats_tangents(arrays | results, tangents, call)
+    return results, found
 
 
 def _jvp_by_formula(
@@ -117,12 +138,16 @@ def _jvp_by_formula(
         if pass_ == "moments":
             return results, stats_tangents
         pass_ = "normalise"
+    formula = _formula(pass_, arrays, call)
+    return results, _tangents_of(formula, arrays, tangents | stats_tangents) | stats_tangents
+
+
+def _formula(pass_: Pass, arrays: Arrays, call: Call) -> Callable[[Arrays], Arrays]:
     plain = call.with_settings(implementation="xla").with_saved(reserve_bytes=0)
     if pass_ == "normalise":
         plain = plain.with_saved(gate_axis=None)
     problem = Problem.of(plain, arrays, partitioned=True)
-    formula = functools.partial(steps.run, pass_, problem, route.Site(replicas=call.norm.replicas))
-    return results, _tangents_of(formula, arrays, tangents | stats_tangents) | stats_tangents
+    return functools.partial(steps.run, pass_, problem, route.Site(replicas=call.norm.replicas))
 
 
 def _rule(
@@ -139,11 +164,11 @@ def _rule(
         for name, tangent in zip(operands, value_tangents, strict=True)
         if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
     }
-    public = operation in (norm.training, norm.inference)
+    public = operation in norm.PASSES
     jvp = _jvp_by_kernels if public and not call.settings.forward_mode else _jvp_by_formula
     with in_precision_of(call.norm.dtype, arrays["x"].dtype):
         results, tangents = jvp(operation, arrays, tangents, call)
-    names = result_names(operation.pass_, call)
+    names = result_names(operation.pass_, call, "weights" in arrays)
     zeros = {name: ad.Zero(jax.typeof(results[name]).to_tangent_aval()) for name in names}
     return [results[name] for name in names], [(zeros | tangents)[name] for name in names]
 

@@ -31,6 +31,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], pass_: Pass,
     avals: dict[str, Any] = dict(zip(values, ctx.avals_in, strict=True))
     problem, mesh = Problem.of(call, avals), avals["x"].sharding.mesh
     site = Site(_compat.platform(ctx), replicas=call.norm.replicas.on(_compat.mesh(ctx)))
+    names = result_names(pass_, call, "weights" in values)
     devices = _compat.unpartitioned_devices(ctx)
     device = None if _compat.is_export(ctx) else _compat.any_device(ctx)
 
@@ -41,7 +42,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], pass_: Pass,
         shards = Shards.of(problem, mesh, avals["x"].sharding.spec)
         run = functools.partial(shards.run, pass_, site, tune_on=device)
         if mesh.explicit_axes:
-            run = _under_shard_map(run, shards, tuple(values), result_names(pass_, call))
+            run = _under_shard_map(run, shards, tuple(values), names)
     elif (
         device is not None
         and not _compat.manual_axes(ctx)
@@ -56,7 +57,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], pass_: Pass,
 
     def flat(*operands: jax.Array) -> list[jax.Array]:
         results = run(dict(zip(values, operands, strict=True)))
-        return [results[name] for name in result_names(pass_, call)]
+        return [results[name] for name in names]
 
     with _compat.untyped_replicas(ctx) as ctx:
         return mlir.lower_fun(flat)(ctx, *values.values())
@@ -106,7 +107,7 @@ def _takes_a_kernel(pass_: Pass, problem: Problem, site: Site, mesh: AbstractMes
 def _under_custom_partitioning(
     pass_: Pass, problem: Problem, site: Site, operands: tuple[str, ...], devices: int
 ) -> Callable[[Arrays], Arrays]:
-    results = result_names(pass_, problem)
+    results = result_names(pass_, problem, "weights" in operands)
     axis = problem.saved.gate_axis
     whole_gate = axis is not None and problem.shape[axis] % (gate.BITS_PER_BYTE * devices) != 0
 

@@ -2,6 +2,7 @@
 
 `training` and `inference` are what the public functions bind. They compute the same as `forward`
 and `normalise`, and differ from them in being differentiated through the backward kernels.
+`fuse` binds `linear_training`, which also holds the linear layer before the norm.
 """
 
 import functools
@@ -41,7 +42,7 @@ class Operation(Primitive):
 
     def __call__(self, arrays: Arrays, call: Call) -> Arrays:
         results = self.bind(*arrays.values(), operands=tuple(arrays), call=call)
-        return dict(zip(result_names(self.pass_, call), results, strict=True))
+        return dict(zip(result_names(self.pass_, call, "weights" in arrays), results, strict=True))
 
     def _result_avals(self, *avals: Any, operands: tuple[str, ...], call: Call) -> list[Any]:
         named = dict(zip(operands, avals, strict=True))
@@ -58,7 +59,7 @@ class Operation(Primitive):
             axes = varying - synchronised if name in STATS else varying
             return _compat.with_varying_axes(placed, axes)
 
-        return [aval(name) for name in result_names(self.pass_, call)]
+        return [aval(name) for name in result_names(self.pass_, call, "weights" in named)]
 
     def _lower(
         self,
@@ -83,4 +84,22 @@ normalise = Operation("normalise", "normalise")
 gradient_sums = Operation("gradient_sums", "gradient_sums")
 input_gradient = Operation("input_gradient", "input_gradient")
 
-ALL = (training, inference, forward, backward, moments, normalise, gradient_sums, input_gradient)
+# The same, of `x @ weights`.
+linear_training = Operation("linear_training", "forward")
+linear_forward = Operation("linear_forward", "forward")
+linear_backward = Operation("linear_backward", "backward")
+linear_moments = Operation("linear_moments", "moments")
+
+WITHOUT_LAYER = {
+    linear_training: training,
+    linear_forward: forward,
+    linear_backward: backward,
+    linear_moments: moments,
+}
+# The passes that differentiation puts in the place of each public primitive.
+PASSES = {
+    training: (forward, backward),
+    inference: (normalise, gradient_sums),
+    linear_training: (linear_forward, linear_backward),
+}
+ALL = (inference, normalise, gradient_sums, input_gradient, *WITHOUT_LAYER, *WITHOUT_LAYER.values())

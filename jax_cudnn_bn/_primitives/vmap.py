@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +11,14 @@ import jax.numpy as jnp
 from jax.interpreters import batching
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._primitives import norm
+from jax_cudnn_bn._backends import linear, xla
+from jax_cudnn_bn._primitives import norm, shift
 from jax_cudnn_bn._primitives.norm import Operation
 from jax_cudnn_bn._running import collectives, steps
 from jax_cudnn_bn._spec.call import Call
 from jax_cudnn_bn._spec.operands import (
+    BRANCH,
+    BROADCAST,
     PER_CHANNEL,
     STATS,
     SUMS,
@@ -25,7 +28,7 @@ from jax_cudnn_bn._spec.operands import (
     result_names,
     without,
 )
-from jax_cudnn_bn._spec.problem import in_precision_of
+from jax_cudnn_bn._spec.problem import Problem, in_precision_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,12 +55,30 @@ class _Batch:
     def maps(self, *names: str) -> bool:
         return any(name in self.dims for name in names)
 
+    def apply(self, function: Callable[..., Arrays], *names: str) -> "_Batch":
+        """A function of some of the arrays, for each example."""
+        arrays = [self.arrays[name] for name in names]
+        if not self.maps(*names):
+            return self.unmapped(function(*arrays))
+        results = jax.vmap(function, [self.dims.get(name) for name in names])(*arrays)
+        return _Batch(self.axis_data, results, dict.fromkeys(results, 0))
+
+    def with_branch_alike(self) -> "_Batch":
+        """The factor and the choice share a shape, so if one is mapped the other must be."""
+        if len(only(self.dims, *BRANCH)) == 1:
+            ((mapped, dim),) = only(self.dims, *BRANCH).items()
+            (other,) = without(only(self.arrays, *BRANCH), mapped)
+            axis = self.axis_data
+            array = batching.broadcast(self.arrays[other], axis.size, dim, axis.explicit_mesh_axis)
+            return self | _Batch(axis, {other: array}, {other: dim})
+        return self
+
     def at(self, name: str, position: int) -> jax.Array:
         """The array with the mapped axis at `position`, broadcast if it had none."""
         array = self.arrays[name]
         if name in self.dims:
             return jnp.moveaxis(array, self.dims[name], position)
-        if name == "mask":
+        if name in BROADCAST:
             return jnp.expand_dims(array, position)
         axis = self.axis_data
         return batching.broadcast(array, axis.size, position, axis.explicit_mesh_axis)
@@ -87,7 +108,7 @@ def _grouped(operation: Operation, batch: _Batch, call: Call) -> _Batch:
     return _Batch(batch.axis_data, results, dict.fromkeys(results, 0))
 
 
-def _joined(operation: Operation, batch: _Batch, call: Call) -> _Batch:
+def _joined(operation: Callable[[Arrays, Call], Arrays], batch: _Batch, call: Call) -> _Batch:
     """The examples form one problem. No per-channel operand may be mapped."""
     position = call.norm.group_rank
     moved = {name: batch.at(name, position) for name in filter(has_rank_of_x, batch.arrays)}
@@ -101,11 +122,14 @@ def _independent(operation: Operation, batch: _Batch, call: Call) -> _Batch:
     if operation.pass_ in ("normalise", "input_gradient") and not batch.maps(*PER_CHANNEL):
         return _joined(operation, batch, call)
     results = _grouped(operation, batch, call)
-    return results if batch.maps("x", "mask") else results | results.common(*STATS)
+    return results if batch.maps("x", "mask", "shift") else results | results.common(*STATS)
 
 
 def _synchronised_forward(operation: Operation, batch: _Batch, call: Call) -> _Batch:
     if not batch.maps("scale", "bias"):
+        if operation in norm.PASSES and "shift" in batch.arrays and not call.norm.replicas.names:
+            bind = functools.partial(shift.outside, operation, shift=batch.arrays["shift"])
+            return _joined(bind, batch.without("shift"), call)
         return _joined(operation, batch, call)
     bare = call.bare(batch.arrays["x"].dtype)
     stats = _joined(norm.moments, batch.only("x", "mask"), bare)
@@ -132,6 +156,39 @@ def _synchronised_backward(batch: _Batch, call: Call) -> _Batch:
     return sums | _independent(norm.input_gradient, operands, local)
 
 
+def _with_layer_apart(operation: Operation, batch: _Batch, call: Call, named: bool) -> _Batch:
+    axis = call.norm.channel_axes[0]
+    product = batch.apply(lambda *layer: {"x": linear.project(axis, *layer)}, "x", "weights")
+    results = _map(norm.WITHOUT_LAYER[operation], batch.without("weights") | product, call, named)
+    if "dx" not in results.arrays:
+        return results
+    gradients = functools.partial(linear.gradients, axis)
+    return results | (batch | results).apply(gradients, "x", "weights", "dx")
+
+
+def _with_shift_added(batch: _Batch, call: Call) -> _Batch:
+    def add(x: jax.Array, shift: jax.Array) -> Arrays:
+        return {"x": xla.shifted(Problem.of(call, {"x": x}), x, shift).astype(x.dtype)}
+
+    return batch.without("shift") | batch.apply(add, "x", "shift")
+
+
+def _map(operation: Operation, batch: _Batch, call: Call, named: bool) -> _Batch:
+    """`named` says that the statistics span the examples."""
+    shares_parameters = not batch.maps("weights", "shift", "scale", "bias")
+    # The linear kernels know no groups, and give no gradients for single examples.
+    is_one_problem = named and shares_parameters and operation is norm.linear_training
+    if "weights" in batch.arrays and (named or batch.dims) and not is_one_problem:
+        return _with_layer_apart(operation, batch, call, named)
+    if not named:
+        return _independent(operation, batch, call)
+    if "shift" in batch.arrays and not shares_parameters:
+        batch = _with_shift_added(batch, call)
+    if operation is norm.backward:
+        return _synchronised_backward(batch, call)
+    return _synchronised_forward(operation, batch, call)
+
+
 def _rule(
     operation: Operation,
     axis_data: Any,
@@ -142,10 +199,10 @@ def _rule(
     call: Call,
 ) -> tuple[list[jax.Array], list[int | None]]:
     mapped = only(dict(zip(operands, dims, strict=True)), *operands)
-    batch = _Batch(axis_data, dict(zip(operands, values, strict=True)), mapped)
-    names = result_names(operation.pass_, call)
+    batch = _Batch(axis_data, dict(zip(operands, values, strict=True)), mapped).with_branch_alike()
     named = axis_data.name in call.norm.replicas.names
 
+    names = result_names(operation.pass_, call, "weights" in operands)
     unused = {}
     if call.saved.reserve_bytes and (named or batch.dims):
         # The reserve was sized for the unmapped problem, and cannot be split by example.
@@ -155,12 +212,7 @@ def _rule(
     if named:
         call = call.with_norm(replicas=call.norm.replicas.without(axis_data.name))
     with in_precision_of(call.norm.dtype, batch.arrays["x"].dtype):
-        if not named:
-            results = _independent(operation, batch, call)
-        elif operation is norm.backward:
-            results = _synchronised_backward(batch, call)
-        else:
-            results = _synchronised_forward(operation, batch, call)
+        results = _map(operation, batch, call, named)
     results |= batch.unmapped(unused)
     return [results.arrays[name] for name in names], [results.dims.get(name) for name in names]
 

@@ -20,6 +20,8 @@ def axis_order(problem: Problem, *, axes_to_come: int = 0) -> tuple[int, ...]:
     rank, channels, reduced = len(problem.shape), problem.norm.channel_axes, problem.reduced_axes
     groups = tuple(range(problem.norm.group_rank))
     layout = problem.settings.kernel_layout
+    if problem.inputs is not None:
+        return (*reduced, *channels)
     if layout == "NCHW":
         return (*groups, *reduced[:1], *channels, *reduced[1:])
     adjacent = not channels or channels[-1] - channels[0] < len(channels)
@@ -53,8 +55,7 @@ class Handover:
 
     @classmethod
     def of(cls, problem: Problem, backend: str) -> "Handover":
-        order = axis_order(problem)
-        seen = _transposed_problem(problem, order)
+        order, seen = axis_order(problem), transposed(problem)
         casts = seen.has_mixed_types and not BACKENDS[backend].takes_mixed_types(seen)
         return cls(_widened(seen) if casts else seen, order, casts)
 
@@ -69,7 +70,10 @@ class Handover:
         return arrays | _transposed(arrays, tuple(np.argsort(self.order)))
 
 
-def _transposed_problem(problem: Problem, order: tuple[int, ...]) -> Problem:
+def transposed(problem: Problem) -> Problem:
+    """The problem with its axes in `axis_order`."""
+    order = axis_order(problem)
+
     def permuted(shape: Any) -> Any:
         return None if shape is None else tuple(shape[axis] for axis in order)
 
@@ -78,6 +82,7 @@ def _transposed_problem(problem: Problem, order: tuple[int, ...]) -> Problem:
         problem.replace(
             shape=permuted(problem.shape),
             mask_shape=permuted(problem.mask_shape),
+            branch_shape=permuted(problem.branch_shape),
             partitioned=False,
         )
         .with_norm(channel_axes=tuple(map(order.index, problem.norm.channel_axes)))

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from jax_cudnn_bn._backends import BACKENDS
-from jax_cudnn_bn._routing import layout, rules
+from jax_cudnn_bn._routing import layout, linear_rule, rules
 from jax_cudnn_bn._routing.rules import Choice, UnsupportedError
 from jax_cudnn_bn._spec.call import SPLIT, Call, Pass, Replicas
 from jax_cudnn_bn._spec.problem import Problem
@@ -31,9 +31,12 @@ class Site:
 
 
 class Step(NamedTuple):
+    """With a `layer_refusal`, XLA runs the linear layer, and the problem is that of the norm."""
+
     pass_: Pass
     problem: Problem
     choice: Choice
+    layer_refusal: str | None = None
 
     @property
     def backend(self) -> str:
@@ -46,6 +49,8 @@ def route(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
     Raises:
       UnsupportedError: a named implementation cannot run a step.
     """
+    if problem.inputs is not None:
+        return _route_linear(pass_, problem, site)
     if pass_ == "backward" and problem.saved.reserve_bytes:
         # A reserve is of use only to the backend that filled it.
         first, *_ = route("forward", problem, site)
@@ -65,6 +70,17 @@ def route(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
     first = step(reduce)
     # XLA fuses an elementwise pass with its own reduction; a kernel there would only add a trip.
     return [first, Step(apply, problem, first.choice) if first.backend == "xla" else step(apply)]
+
+
+def _route_linear(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
+    if reason := linear_rule.refusal(problem, site.platform):
+        steps = route(pass_, problem.replace(inputs=None), site)
+        return [step._replace(layer_refusal=reason) for step in steps]
+    choice = Choice("cuda", dict.fromkeys(("cudnn", "xla"), "it cannot take in the layer"))
+    return [
+        Step(part, problem.bare(problem.dtype) if part == "moments" else problem, choice)
+        for part in SPLIT.get(pass_, (pass_,))
+    ]
 
 
 def for_backward(pass_: Pass, problem: Problem) -> Problem:

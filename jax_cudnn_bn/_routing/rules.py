@@ -34,6 +34,11 @@ def refusal(name: str, pass_: Pass, problem: Problem, platform: str | None) -> s
     backend, seen = BACKENDS[name], Handover.of(problem, name).problem
     if reason := (platform and backend.absence(platform)) or backend.refusal(pass_, seen):
         return reason
+    return site_refusal(problem, backend.workspace_bytes(pass_, seen))
+
+
+def site_refusal(problem: Problem, needed: int) -> str | None:
+    """Why no kernel that needs so many bytes of scratch memory may run, or None."""
     if problem.partitioned:
         return (
             "XLA shards this call by itself (a mesh with Auto axes inside shard_map, beside "
@@ -41,7 +46,6 @@ def refusal(name: str, pass_: Pass, problem: Problem, platform: str | None) -> s
         )
     limit = problem.settings.workspace_limit
     if limit is not None:
-        needed = backend.workspace_bytes(pass_, seen)
         if not isinstance(needed, int):
             return f"its scratch memory depends on a symbolic size, and workspace_limit is {limit}"
         if needed > limit:
@@ -61,8 +65,11 @@ def _why_xla_is_faster(pass_: Pass, problem: Problem) -> str | None:
     # Backward has no counterpart of a pad to fuse with.
     if reader == "sum" or (reader == "pad" and pass_ in ("forward", "normalise")):
         return f"XLA can fuse the formula with the {reader} that follows; a kernel cannot"
-    if Handover.of(problem, "cuda").casts:
+    handover = Handover.of(problem, "cuda")
+    if handover.casts:
         return "x, y and the residual differ in type, and a kernel would need casts around it"
+    if not BACKENDS["cuda"].fuses(pass_, handover.problem):
+        return "the kernels scale a branch only with channels last, in a multiple of 8"
     return None
 
 

@@ -1,6 +1,5 @@
 """The steps that a traced call will run, worked out from types alone as lowering would."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,9 +32,11 @@ def with_gradient(first: Pass, problem: Problem, site: Site, sharding: Any) -> I
         problem = problem.replace(
             partitioned=bool(auto.names and (mesh.explicit_axes or mesh.manual_axes))
         )
-        site = Shards.of(problem, mesh, sharding.spec).site(site)
-        if auto.names and not any(sharding.spec) and isinstance(sharding.mesh, AbstractMesh):
-            site = dataclasses.replace(site, shards=auto)
+        spec = sharding.spec
+        if auto.names and not any(spec) and isinstance(sharding.mesh, AbstractMesh):
+            spec = jax.P(*[None] * min(problem.reduced_axes, default=0), auto.names)
+        shards = Shards.of(problem, mesh, spec)
+        problem, site = shards.own_problem(), shards.site(site)
     yield from route.route(first, problem, site)
     if first != "moments" and not problem.settings.forward_mode:
         yield from route.route("backward" if first == "forward" else "gradient_sums", problem, site)

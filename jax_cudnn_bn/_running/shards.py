@@ -1,6 +1,8 @@
 """How a call's arrays are split over a mesh, and what one device does with its share."""
 
 import dataclasses
+import math
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -37,6 +39,8 @@ class Shards:
         mesh_axes = []
         for axis, (size, entry) in enumerate(zip(problem.shape, entries, strict=True)):
             kept: tuple[Hashable, ...] = ()
+            if problem.inputs is not None and axis in problem.norm.channel_axes:
+                entry = None  # Every channel needs all of x's.
             for name in entry if isinstance(entry, tuple) else (entry,):
                 # XLA pads uneven shards, and a kernel would count the padding.
                 if name is None or (isinstance(size, int) and size % mesh.shape[name]):
@@ -57,6 +61,13 @@ class Shards:
     def replicas(self, *axes: int) -> Replicas:
         names = (name for axis in axes for name in self.mesh_axes[axis])
         return Replicas(tuple(name for name in names if self.mesh.shape[name] > 1))
+
+    def own_problem(self) -> Problem:
+        """That of one device, as far as routing can tell it from the whole one."""
+        devices = (math.prod(self.mesh.shape[name] for name in names) for names in self.mesh_axes)
+        return self.problem.replace(
+            shape=tuple(map(operator.floordiv, self.problem.shape, devices))
+        )
 
     def site(self, site: Site) -> Site:
         return dataclasses.replace(site, shards=self.replicas(*self.problem.reduced_axes))

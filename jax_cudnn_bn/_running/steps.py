@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_bn._backends import BACKENDS, xla
+from jax_cudnn_bn._backends import BACKENDS, cuda_linear, linear, xla
 from jax_cudnn_bn._backends.interface import Backend
 from jax_cudnn_bn._routing.layout import Handover
 from jax_cudnn_bn._routing.route import Site, Step, route
@@ -15,12 +15,35 @@ from jax_cudnn_bn._spec.problem import Problem
 
 
 def run(pass_: Pass, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
+    steps = route(pass_, problem, site)
+    if steps[0].layer_refusal:
+        results = _run_layer_apart(pass_, problem, site, arrays)
+    else:
+        results = _run_steps(pass_, problem, site, steps, arrays)
+    if "dweights" in results:
+        results["dweights"] = collectives.psum(results["dweights"], site.shards)
+    return results
+
+
+def _run_layer_apart(pass_: Pass, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
+    """Backward repeats the product, which XLA merges with forward's if both are in one program."""
+    layer = problem.norm.channel_axes[0], arrays["x"], arrays["weights"]
+    given = without(arrays, "weights") | {"x": linear.project(*layer)}
+    results = run(pass_, problem.replace(inputs=None), site, given)
+    return results | linear.gradients(*layer, results["dx"]) if "dx" in results else results
+
+
+def _run_steps(
+    pass_: Pass, problem: Problem, site: Site, steps: list[Step], arrays: Arrays
+) -> Arrays:
     results: Arrays = {}
-    for step in route(pass_, problem, site):
-        given = arrays | results
+    for step in steps:
+        given = _unshifted(arrays | results)
         if (pass_, step.pass_) == ("backward", "input_gradient"):
             given |= _scaled_totals(given, site.replicas)
         results |= _run_step(step, given)
+        if "shift" in arrays and step.pass_ in ("moments", "forward"):
+            results["mean"] += arrays["shift"]
         if step.pass_ == "moments":
             results |= collectives.merge(collectives.merge(results, site.shards), site.replicas)
         elif step.pass_ == "gradient_sums" and site.shards.names:
@@ -28,8 +51,9 @@ def run(pass_: Pass, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
             results |= dict(zip(SUMS, jnp.unstack(totals), strict=True))
 
     if pass_ == "backward" and site.is_alone and _has_one_value_per_channel(problem):
-        results["dx"] *= 0  # Its terms cancel, but a fused multiply-add leaves a trace of one.
-    names = operands.result_names(pass_, problem)
+        # Their terms cancel, but a fused multiply-add leaves a trace of one.
+        results |= {name: 0 * array for name, array in only(results, "dx", "dweights").items()}
+    names = operands.result_names(pass_, problem, "weights" in arrays)
     if "copy" in names and "copy" not in results:
         results["copy"] = results["y"].astype(problem.norm.copy_dtype)
     if "reserve" in names and "reserve" not in results:
@@ -40,6 +64,13 @@ def run(pass_: Pass, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
 def unused_reserve(call: Call) -> jax.Array:
     """Stands in for a reserve that no backend filled. Read as floats, it is all NaN."""
     return jnp.full(call.saved.reserve_bytes, 0xFF, jnp.uint8)
+
+
+def _unshifted(arrays: Arrays) -> Arrays:
+    """Adding a shift to x is the same as taking it from the mean."""
+    if "shift" not in arrays or "mean" not in arrays:
+        return arrays
+    return arrays | {"mean": arrays["mean"] - arrays["shift"]}
 
 
 def _has_one_value_per_channel(problem: Problem) -> bool:
@@ -54,18 +85,23 @@ def _scaled_totals(arrays: Arrays, replicas: Replicas) -> Arrays:
 def _run_step(step: Step, arrays: Arrays) -> Arrays:
     pass_, problem, backend = step.pass_, step.problem, BACKENDS[step.backend]
     if pass_ == "moments":
-        arrays = only(arrays, "x", "mask")
+        arrays = only(arrays, "x", "weights", "mask")
+    private: Arrays = {}
     if step.backend == "xla":
         results = backend.run(pass_, problem, arrays)
     else:
         handover = Handover.of(problem, step.backend)
-        seen, given = handover.problem, handover.to_kernel(arrays)
-        if backend.fuses(pass_, seen) or seen == seen.bare(seen.dtype):
+        seen, given = handover.problem, handover.to_kernel(without(arrays, *cuda_linear.PRIVATE))
+        if problem.inputs is not None:
+            results = cuda_linear.run(pass_, seen, given | only(arrays, *cuda_linear.PRIVATE))
+            private = only(results, *cuda_linear.PRIVATE)
+            results = without(results, *private)
+        elif backend.fuses(pass_, seen) or seen == seen.bare(seen.dtype):
             results = backend.run(pass_, seen, given)
         else:
             results = _around_bare_norm(backend, pass_, seen, given)
         results = handover.from_kernel(results)
-    return {
+    return private | {
         name: array.astype(operands.type_of(name, problem).dtype) for name, array in results.items()
     }
 
@@ -79,6 +115,7 @@ def _around_bare_norm(backend: Backend, pass_: Pass, problem: Problem, arrays: A
         arrays = arrays | without(results, "y")
         y = xla.finish(problem, arrays, results["y"]).astype(problem.dtype)
         return results | {"y": y} | xla.packed_gate(problem, arrays)
-    dz = xla.pull_back(problem, arrays).astype(problem.dtype)
-    results = backend.run(pass_, bare, given | {"dy": dz})
+    dz = xla.pull_back(problem, arrays)
+    dy = xla.along_branch(arrays, dz).astype(problem.dtype)
+    results = backend.run(pass_, bare, given | {"dy": dy})
     return results | {"dresidual": dz} if problem.norm.has_residual else results

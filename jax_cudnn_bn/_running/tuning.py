@@ -58,6 +58,7 @@ def _applies(pass_: Pass, problem: Problem, site: Site, device: Any) -> bool:
         alone
         and pass_ in ("forward", "backward", "moments", "normalise")
         and 0 not in problem.shape
+        and problem.inputs is None
         and platform_of(device) == site.platform
         and jax.process_count() == 1
     )

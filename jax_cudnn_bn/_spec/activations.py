@@ -22,8 +22,9 @@ class Activation:
 
     Attributes:
       function: takes z, and then the parameter if there is one.
+      parameter: in `KNOWN`, the default.
       is_monotone: given the parameter, whether a larger z never gives a smaller result.
-      is_open: where the slope is 1, if it is constant everywhere else. One bit then gives it.
+      is_open: where the slope is 1, if everywhere else it is the parameter, or 0 without one.
     """
 
     name: str
@@ -45,9 +46,30 @@ KNOWN = (
     Activation(
         "relu6", jax.nn.relu6, is_monotone=lambda _: True, is_open=lambda z: (z > 0) & (z < 6)
     ),
+    Activation(
+        "leaky_relu", jax.nn.leaky_relu, 0.01, lambda slope: slope > 0, is_open=lambda z: z >= 0
+    ),
     Activation("silu", jax.nn.silu),
+    Activation("elu", jax.nn.elu, 1.0, is_monotone=lambda alpha: alpha > 0),
+    Activation("hard_swish", jax.nn.hard_swish),
+    Activation("gelu", jax.nn.gelu),
+    Activation("exact_gelu", functools.partial(jax.nn.gelu, approximate=False)),
+    Activation("mish", jax.nn.mish),
 )
 BY_NAME = {activation.name: activation for activation in KNOWN}
+BY_NAME |= {"swish": BY_NAME["silu"], "hard_silu": BY_NAME["hard_swish"]}
+
+# As users give one: by name, or as any elementwise function.
+ActivationLike = str | Function | None
+
+
+def of_function(function: Function) -> Activation | None:
+    """The known activation that a function computes, if any."""
+    try:
+        expression = expressions.of_function(function, np.float32)
+    except Exception:  # It may need x's own shape, and is then applied after the norm.
+        return None
+    return recognise(expression, np.float32)
 
 
 def recognise(expression: Expression, dtype: Any) -> Activation | None:

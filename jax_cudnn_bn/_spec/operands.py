@@ -22,10 +22,24 @@ STATS = ("mean", "var", "count")
 SUMS = ("dscale", "dbias")
 OUTPUTS = ("y", "copy")
 COTANGENTS = ("dy", "dcopy")
+BRANCH = ("factor", "keep")
+# These may have size 1 where x does not.
+BROADCAST = ("mask", *BRANCH)
 
 
 def _full(problem: Problem) -> Axes:
     return [(size, axis) for axis, size in enumerate(problem.shape)]
+
+
+def _input(problem: Problem) -> Axes:
+    if problem.inputs is None:
+        return _full(problem)
+    channel = problem.norm.channel_axes[0]
+    return [(problem.inputs, None) if axis == channel else (n, axis) for n, axis in _full(problem)]
+
+
+def _weights(problem: Problem) -> Axes:
+    return [(problem.inputs, None), (problem.stats_shape[0], None)]
 
 
 def _per_channel(problem: Problem) -> Axes:
@@ -36,10 +50,18 @@ def _broadcast(shape: Any) -> Axes:
     return [(size, None if size == 1 else axis) for axis, size in enumerate(shape)]
 
 
+def _per_position(problem: Problem) -> Axes:
+    return _broadcast(problem.branch_shape)
+
+
 def _packed(problem: Problem) -> Axes:
     assert problem.saved.gate_axis is not None
     shape = gate.packed_shape(problem.shape, problem.saved.gate_axis)
     return [(size, axis) for axis, size in enumerate(shape)]
+
+
+def _opaque(problem: Problem) -> Axes:
+    return [(problem.saved.reserve_bytes, None)]
 
 
 class _Operand(NamedTuple):
@@ -53,8 +75,13 @@ def _vector(gradient: str | None = None) -> _Operand:
 
 
 _PRIMALS = {
-    "x": _Operand(_full, lambda problem: problem.dtype, "dx"),
+    "x": _Operand(_input, lambda problem: problem.dtype, "dx"),
+    "weights": _Operand(_weights, lambda problem: problem.dtype, "dweights"),
     "mask": _Operand(lambda problem: _broadcast(problem.mask_shape), lambda _: np.bool_),
+    "shift": _vector("dshift"),
+    # The branch: the normalised values become `where(keep, values * factor, 0)`.
+    "factor": _Operand(_per_position, lambda problem: problem.stats_dtype),
+    "keep": _Operand(_per_position, lambda _: np.bool_),
     "scale": _vector("dscale"),
     "bias": _vector("dbias"),
     "mean": _vector("dmean"),
@@ -64,7 +91,7 @@ _PRIMALS = {
     "y": _Operand(_full, lambda problem: problem.norm.dtype, "dy"),
     "copy": _Operand(_full, lambda problem: problem.norm.copy_dtype, "dcopy"),
     "gate": _Operand(_packed, lambda _: np.uint8),
-    "reserve": _Operand(lambda problem: [(problem.saved.reserve_bytes, None)], lambda _: np.uint8),
+    "reserve": _Operand(_opaque, lambda _: np.uint8),
 }
 _TABLE = _PRIMALS | {
     operand.gradient: operand._replace(gradient=None)
@@ -91,12 +118,14 @@ def gradient_of(name: str) -> str | None:
 
 def has_rank_of_x(name: str) -> bool:
     """Whether the array has an axis for each of x's, and so is transposed and mapped with it."""
-    return _TABLE[name].axes is not _per_channel and name != "reserve"
+    return _TABLE[name].axes not in (_per_channel, _weights, _opaque)
 
 
 def given_names(problem: Problem) -> tuple[str, ...]:
     """The operands of a forward pass."""
-    optional = {"mask": problem.mask_shape, "residual": problem.norm.residual_dtype}
+    optional: dict[str, Any] = {"mask": problem.mask_shape, "residual": problem.norm.residual_dtype}
+    optional |= dict.fromkeys(BRANCH, problem.branch_shape) | {"shift": problem.is_shifted or None}
+    optional["weights"] = problem.inputs
     return ("x", "scale", "bias", *only(optional, *optional))
 
 
@@ -107,17 +136,18 @@ def for_backward(call: Call, given: Arrays, results: Arrays) -> Arrays:
     return kept | only(results, *STATS, "gate", *private)
 
 
-def result_names(pass_: Pass, call: Call) -> tuple[str, ...]:
+def result_names(pass_: Pass, call: Call, has_layer: bool = False) -> tuple[str, ...]:
     outputs = OUTPUTS[: 1 if call.norm.copy_dtype is None else 2]
     outputs += ("gate",) * (call.saved.gate_axis is not None)
     sums = SUMS + ("dresidual",) * call.norm.has_residual
+    inputs = ("dx", "dweights") if has_layer else ("dx",)
     return {
         "forward": outputs + STATS + ("reserve",) * bool(call.saved.reserve_bytes),
-        "backward": ("dx", *sums),
+        "backward": inputs + sums,
         "moments": STATS,
         "normalise": outputs,
         "gradient_sums": sums,
-        "input_gradient": ("dx",),
+        "input_gradient": inputs,
     }[pass_]
 
 

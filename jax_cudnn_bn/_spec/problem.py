@@ -34,25 +34,38 @@ class Problem(Call):
       shape: that of the normalised tensor.
       dtype: x's type.
       mask_shape: has x's rank, and broadcasts to it.
+      branch_shape: likewise, for the factor and the choice that act on the normalised values. It
+        is 1 on the channel axes.
+      inputs: x's size on the one channel axis, if it is multiplied by weights first.
+      is_shifted: whether a per-channel shift is added before the norm.
       partitioned: whether XLA may still shard the arrays, which only the formula allows.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype
     mask_shape: tuple[int, ...] | None = None
+    branch_shape: tuple[int, ...] | None = None
+    inputs: int | None = None
+    is_shifted: bool = False
     partitioned: bool = False
 
     @classmethod
     def of(cls, call: Call, arrays: Mapping[str, Any], *, partitioned: bool = False) -> Self:
         """`arrays` may hold abstract values."""
+        shape, inputs = list(arrays["x"].shape), None
+        if "weights" in arrays:
+            inputs, shape[call.norm.channel_axes[0]] = arrays["weights"].shape
         return cls(
             call.norm,
             call.settings,
             call.neighbours,
             call.saved,
-            shape=tuple(arrays["x"].shape),
+            shape=tuple(shape),
             dtype=np.dtype(arrays["x"].dtype),
             mask_shape=tuple(arrays["mask"].shape) if "mask" in arrays else None,
+            branch_shape=tuple(arrays["factor"].shape) if "factor" in arrays else None,
+            inputs=inputs,
+            is_shifted="shift" in arrays,
             partitioned=partitioned,
         )
 
@@ -62,6 +75,27 @@ class Problem(Call):
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    def bare(self, dtype: np.dtype) -> Self:
+        return super().bare(dtype).replace(branch_shape=None)
+
+    def with_examples(self, count: Any) -> Self:
+        """With one more reduced axis, as a named vmap adds it."""
+        rank = self.norm.group_rank
+
+        def longer(shape: Any, size: Any) -> Any:
+            return None if shape is None else (*shape[:rank], size, *shape[rank:])
+
+        return self.with_norm(channel_axes=tuple(a + 1 for a in self.norm.channel_axes)).replace(
+            shape=longer(self.shape, count),
+            mask_shape=longer(self.mask_shape, 1),
+            branch_shape=longer(self.branch_shape, 1),
+        )
+
+    @property
+    def rows(self) -> int:
+        """How many values each channel has."""
+        return math.prod(self.shape[axis] for axis in self.reduced_axes)
 
     @property
     def reduced_axes(self) -> tuple[int, ...]:
@@ -76,6 +110,11 @@ class Problem(Call):
     @property
     def stats_shape(self) -> tuple[int, ...]:
         return tuple(self.shape[axis] for axis in self.stats_axes)
+
+    @property
+    def positions_shape(self) -> tuple[int, ...]:
+        """x's shape, with 1 on the channel axes."""
+        return tuple(1 if a in self.norm.channel_axes else n for a, n in enumerate(self.shape))
 
     @property
     def stats_dtype(self) -> np.dtype:

@@ -13,12 +13,14 @@ from unittest import mock
 import jax
 
 from jax_cudnn_bn._backends import cuda
-from tests.emulator.build import CC, PLANNER, compiled
+from tests.emulator.build import CC, LINEAR_PLANNER, PLANNER, compiled
 
 _HERE = pathlib.Path(__file__).parent
 _SOURCES = (
-    *sorted(CC.glob("cuda/*.cu")),
+    *sorted(CC.glob("cuda/*/*.cu")),
     *PLANNER,
+    *LINEAR_PLANNER,
+    CC / "ffi/linear_handlers.cc",
     CC / "ffi/buffers.cc",
     *sorted(CC.glob("ffi/cuda_*.cc")),
     _HERE / "grid.cc",
@@ -68,17 +70,24 @@ def cuda_on_cpu():
 
 
 @contextlib.contextmanager
-def device(**limits):
-    """Runs on the CPU, as a GPU with other values for the limits in `library.cc`.
+def limits(**values):
+    """Emulates a GPU with other values for the limits in `library.cc`."""
+    library = register()
+    with contextlib.ExitStack() as stack:
+        for name, value in values.items():
+            variable = ctypes.c_int.in_dll(library, name)
+            stack.callback(setattr, variable, "value", variable.value)
+            variable.value = value
+        yield
+
+
+@contextlib.contextmanager
+def device(**values):
+    """Runs on the CPU, under `limits`.
 
     Yields a function that returns, for each launch so far, the names of the mechanisms it used.
     """
     library = register()
     library.TakeLaunches()
-    with contextlib.ExitStack() as stack:
-        for name, value in limits.items():
-            variable = ctypes.c_int.in_dll(library, name)
-            stack.callback(setattr, variable, "value", variable.value)
-            variable.value = value
-        stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
+    with limits(**values), jax.default_device(jax.devices("cpu")[0]):
         yield lambda: [set(line.split()) for line in library.TakeLaunches().decode().splitlines()]

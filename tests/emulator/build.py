@@ -10,9 +10,11 @@ import tempfile
 
 ROOT = pathlib.Path(__file__).parents[2]
 CC = ROOT / "cc"
-PLANNER = tuple(CC / "cuda" / name for name in ("plan.cc", "cost.cc", "choice.cc"))
+PLANNER = tuple(sorted(CC.glob("cuda/planner/*.cc")))
+LINEAR_PLANNER = tuple(sorted(CC.glob("cuda/linear/*.cc")))
 _COMPILER = os.environ.get("CXX", "c++")
 _FLAGS = ("-std=c++17", "-O1", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing")
+_FLAGS += ("-U_FORTIFY_SOURCE",)  # It forbids a jump to another coroutine's stack.
 
 
 def _fingerprint(sources, includes):
@@ -31,7 +33,7 @@ def _build(sources, includes, library):
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
 
         def compile_one(source):
-            target = pathlib.Path(scratch, source.name + ".o")
+            target = pathlib.Path(scratch, f"{source.parent.name}_{source.name}.o")
             _run(*_FLAGS, *search, "-x", "c++", "-c", source, "-o", target)
             return target
 

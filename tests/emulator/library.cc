@@ -1,9 +1,14 @@
 // What Python reaches through ctypes, and the device that the planner is shown.
+#include <array>
+#include <cstring>
 #include <string>
+#include <utility>
 
-#include "cuda/device.h"
+#include "cuda/common/device.h"
 #include "ffi/cuda_handlers.h"
+#include "ffi/linear_handlers.h"
 #include "grid.h"
+#include "xla/ffi/api/ffi.h"
 
 // So small and slow that little test inputs need teams, several rounds and second reads.
 extern "C" {
@@ -16,28 +21,52 @@ bn::cuda::DeviceLimits bn::cuda::CurrentDevice() {
   return {0, multiprocessors, shared_bytes, 16 << 10, 1.0 * bytes_per_microsecond, true};
 }
 
-extern "C" int TargetCount() { return static_cast<int>(bn::ffi::CudaHandlers().size()); }
+namespace {
 
-extern "C" const char* TargetName(int index) { return bn::ffi::CudaHandlers()[index].name; }
+constexpr size_t kMostTargets = 16;
+
+const std::vector<bn::ffi::Target>& Targets() {
+  static const auto targets = [] {
+    auto all = bn::ffi::CudaHandlers();
+    for (const auto& target : bn::ffi::LinearHandlers()) all.push_back(target);
+    return all;
+  }();
+  return targets;
+}
+
+// All ones is a NaN in every float type, and in the workspace it would pass for a message.
+template <size_t kIndex>
+XLA_FFI_Error* OnPoisonedResults(XLA_FFI_CallFrame* frame) {
+  const xla::ffi::RemainingRets results(&frame->rets, 0);
+  for (size_t index = 0; index < results.size(); ++index) {
+    auto result = *results.get<xla::ffi::AnyBuffer>(index);
+    bool is_aliased = false;
+    for (int64_t i = 0; i < frame->args.size; ++i) {
+      is_aliased |=
+          static_cast<XLA_FFI_Buffer*>(frame->args.args[i])->data == result->untyped_data();
+    }
+    if (!is_aliased) std::memset(result->untyped_data(), -1, result->size_bytes());
+  }
+  return Targets().at(kIndex).execute(frame);
+}
+
+template <size_t... kIndices>
+XLA_FFI_Handler* Handler(int index, std::index_sequence<kIndices...>) {
+  return std::array{OnPoisonedResults<kIndices>...}.at(index);
+}
+
+}  // namespace
+
+extern "C" int TargetCount() { return static_cast<int>(Targets().size()); }
+
+extern "C" const char* TargetName(int index) { return Targets()[index].name; }
 
 extern "C" XLA_FFI_Handler* TargetHandler(int index) {
-  return bn::ffi::CudaHandlers()[index].execute;
+  return Handler(index, std::make_index_sequence<kMostTargets>());
 }
 
 // A line for each launch since the last call, with a word for each mechanism that it used.
 extern "C" const char* TakeLaunches() {
-  constexpr const char* kAccessNames[] = {"rows", "packets", "partial", "elements"};
   static std::string lines;
-  lines.clear();
-  for (const bn::cuda::Plan& plan : bn::emulator::TakePlans()) {
-    lines += plan.tiling.steps ? kAccessNames[static_cast<int>(plan.tiling.access)] : "tiny";
-    if (plan.cooperative) lines += " team";
-    if (plan.cooperative && plan.tiling.relays()) lines += " relay";
-    if (plan.tiling.rounds > 1) lines += " rounds";
-    if (plan.tiling.rounds > 4) lines += " many_rounds";
-    if (plan.staging.stashes) lines += " stash";
-    if (plan.staging.first_step_left_in_ring > plan.staging.pinned_steps) lines += " spill";
-    lines += "\n";
-  }
-  return lines.c_str();
+  return (lines = bn::emulator::TakeDescriptions()).c_str();
 }

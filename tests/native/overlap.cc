@@ -10,8 +10,13 @@ XLA_FFI_Error* Call(XLA_FFI_CallFrame* frame) {
   auto* operand = static_cast<XLA_FFI_Buffer*>(frame->args.args[0]);
   auto* result = static_cast<XLA_FFI_Buffer*>(frame->rets.rets[0]);
   void* const own = result->data;
-  result->data = static_cast<char*>(operand->data) + 16;
+  // The emulator poisons results, so this one needs memory of its own behind it.
+  alignas(16) static char memory[1 << 12];
+  void* const given = operand->data;
+  operand->data = memory;
+  result->data = memory + 16;
   XLA_FFI_Error* error = wrapped(frame);
+  operand->data = given;
   result->data = own;
   return error;
 }

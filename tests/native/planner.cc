@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/choice.h"
+#include "cuda/planner/choice.h"
 
 namespace {
 
@@ -108,7 +108,8 @@ extern "C" const char* FindFault(const int64_t* shape, int element_bytes, int di
                   element_bytes,
                   Direction(direction),
                   Phases(phases),
-                  Activation::kRelu,
+                  1,
+                  gated,
                   gated,
                   masked,
                   gated,

@@ -11,6 +11,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import jax_cudnn_bn as bn
@@ -45,7 +46,8 @@ def parameters(rng):
     bias = rng.normal(0.3, 1, CHANNELS)
     # These put a whole channel exactly on a kink.
     scale[:2], bias[:2] = 0, rng.choice([0, 0, 3, -3, 6], 2)
-    return {"scale": scale, "bias": bias, "shift": rng.normal(0, 1, CHANNELS), "rate": 0.3}
+    others = {"shift": rng.normal(0, 1, CHANNELS), "weights": rng.normal(size=(CHANNELS, CHANNELS))}
+    return {"scale": scale, "bias": bias, "rate": 0.3, **others}
 
 
 def on_h(function):
@@ -135,8 +137,19 @@ def _shared_sigmoid(s):
 ACTIVATIONS = [
     *map(on_h, [jax.nn.relu, jax.nn.relu, jax.nn.relu6, jax.nn.silu]),
     on_h(lambda h: jax.nn.sigmoid(h) * h),
+    *map(on_h, [jax.nn.leaky_relu, jax.nn.elu, jax.nn.hard_swish, jax.nn.gelu, jax.nn.mish]),
+    on_h(lambda h: jax.nn.leaky_relu(h, 0.2)),
+    on_h(lambda h: jax.nn.leaky_relu(h, -0.7)),
+    on_h(lambda h: jax.nn.elu(h, -1.3)),
+    on_h(lambda h: jax.nn.gelu(h, approximate=False)),
+    on_h(lambda h: h * (jax.nn.relu6(h + 3.0) * (1.0 / 6.0))),
     # Near misses.
-    *map(on_h, [jnp.tanh, _straight_through]),
+    *map(on_h, [jnp.tanh, _straight_through, jax.nn.selu, jax.nn.hard_sigmoid]),
+    on_h(lambda h: jnp.where(h > 0, h, 0.2 * h)),
+    on_h(lambda h: jnp.maximum(h, 0.2 * h)),
+    on_h(lambda h: h * jnp.clip(h + 3, 0, 6) / 6),
+    on_h(lambda h: h * jax.nn.relu6(h + 3) / 5),
+    lambda s: s.to(jax.nn.leaky_relu(s.h, s.p["rate"].astype(s.h.dtype))),
     on_h(lambda h: jnp.maximum(h, 0)),
     on_h(lambda h: h * jax.nn.sigmoid(1.702 * h)),
     on_h(lambda h: h * lax.stop_gradient(jax.nn.sigmoid(h))),
@@ -155,6 +168,8 @@ READERS = [
     lambda s: s.to(s.skip, jnp.pad(s.h, [(0, 0), (0, 1), (0, 1), (0, 0)])),
     lambda s: s.to(s.h, jnp.sin(s.h)),
     lambda s: s.to(s.h, s.h),
+    lambda s: s.to(s.h, s.h.astype(s.dtype), jnp.sin(s.h.astype(s.dtype))),
+    lambda s: s.to(s.h.astype(s.dtype)),
     # Near misses.
     lambda s: s.to(s.skip, _pooled(s.h.swapaxes(2, 3))),
     lambda s: s.to(s.h, _pooled(s.h)),
@@ -170,6 +185,88 @@ BETWEEN = [
 ]
 
 
+def _examples(s):
+    return _positions(s)[:, :1, :1]
+
+
+def _scale_by_statistics(s):
+    y, batch = _norm(s, s.h)
+    return s.to(y * batch.var.mean().astype(y.dtype))
+
+
+BRANCHES = [
+    lambda s: s.to(jnp.where(_examples(s), s.h / 0.8, 0)),
+    lambda s: s.to(jnp.where(_positions(s), 0, s.h) / 0.8),
+    lambda s: s.to(s.h * _positions(s)),
+    lambda s: s.to(s.h / 0.8 * _examples(s).astype(s.h.dtype)),
+    lambda s: s.to(s.p["rate"].astype(s.h.dtype) * s.h),
+    lambda s: s.to(s.h * s.skip[..., :1].astype(s.h.dtype)),
+    lambda s: s.to((s.h.swapaxes(1, 2) * _positions(s)[:, :1]).swapaxes(1, 2)),
+    # Near misses.
+    lambda s: s.to(jnp.where(_examples(s), s.h, 1)),
+    lambda s: s.to(jnp.where(s.p["data"] > 0, s.h / 0.8, 0)),
+    lambda s: s.to(s.h * s.p["shift"].astype(s.h.dtype)),
+    lambda s: s.to(jnp.where(_examples(s), s.h, 0) * s.p["rate"].astype(s.h.dtype)),
+    _scale_by_statistics,
+]
+
+
+def _weights(s, *window, inputs=CHANNELS):
+    size = (*window, inputs, CHANNELS)
+    fixed = np.random.default_rng(len(window)).normal(0, np.prod(size[:-1]) ** -0.5, size)
+    return (fixed.astype(np.float32) + 0.1 * s.p["weights"][:inputs]).astype(s.h.dtype)
+
+
+def _convolved(s, x, side, stride=1, padding="SAME", **options):
+    weights = _weights(s, side, side, inputs=x.shape[-1] // options.get("feature_group_count", 1))
+    layouts = ("NHWC", "HWIO", "NHWC")
+    strides = stride, stride
+    return lax.conv_general_dilated(
+        x, weights, strides, padding, dimension_numbers=layouts, **options
+    )
+
+
+def _doubled(h):
+    return jnp.concatenate([twice := jnp.concatenate([h, -h], 1), jnp.sin(twice)], 2)
+
+
+def _channels_first_layer(s):
+    z = lax.conv(
+        s.h.transpose(0, 3, 1, 2), _weights(s, 1, 1).transpose(3, 2, 0, 1), (1, 1), "VALID"
+    )
+    return s.to(z.transpose(0, 2, 3, 1))
+
+
+LAYERS = [
+    lambda s: s.to(s.h @ _weights(s)),
+    lambda s: s.to(jnp.einsum("ck,nhwk->nhwc", _weights(s), s.h)),
+    lambda s: s.to((s.h.reshape(-1, CHANNELS) @ _weights(s)).reshape(s.h.shape)),
+    lambda s: s.to(_convolved(s, s.h, 1)),
+    lambda s: s.to(_convolved(s, _doubled(s.h), 1, 2)),
+    _channels_first_layer,
+    lambda s: s.to(_convolved(s, _doubled(s.h)[..., :3], 7, 2)),
+    lambda s: s.to(_convolved(s, _doubled(s.h)[..., :1], 3, 2, [(1, 1), (0, 1)])),
+    # Near misses.
+    lambda s: s.to(_convolved(s, s.h, 3)),
+    lambda s: s.to(_convolved(s, s.h, 1, feature_group_count=2)),
+    lambda s: s.to(_convolved(s, s.h[:, 2:], 1, padding=[(1, 1), (0, 0)])),
+    lambda s: s.to(_convolved(s, _doubled(s.h)[..., :3], 3, 2, rhs_dilation=(2, 2))),
+    lambda s: s.to(jnp.einsum("nhwc,wv->nhvc", s.h, _weights(s)[:6, :6])),
+    lambda s: s.to(z := s.h @ _weights(s), z),
+]
+
+BIASES = [
+    lambda s: s.to(s.h + s.p["shift"].astype(s.h.dtype)),
+    lambda s: s.to(s.p["shift"].reshape(1, 1, 1, -1) + s.h),
+    # It differs between replicas.
+    lambda s: s.to(s.h + s.skip.mean((0, 1, 2)).astype(s.h.dtype)),
+    # Near misses.
+    lambda s: s.to(s.h + s.skip[:, :1, :1].astype(s.h.dtype)),
+    lambda s: s.to(s.h + s.p["shift"][:6, None].astype(s.h.dtype)),
+    lambda s: s.to(z := s.h + s.p["shift"].astype(s.h.dtype), z),
+]
+
+
 def _start_block(s):
     return dataclasses.replace(s, h=(s.h + 0.5 * s.p["data"]).astype(s.dtype), skip=s.h)
 
@@ -182,8 +279,11 @@ def block(rng):
 
     return [
         _start_block,
+        *maybe(0.5, LAYERS),
+        *maybe(0.3, BIASES),
         rng.choice(NORMS),
         *maybe(0.15, BETWEEN),
+        *maybe(0.3, BRANCHES),
         *(step for steps in maybe(0.5, ADDS) for step in steps),
         *maybe(0.15, BETWEEN),
         *maybe(0.8, ACTIVATIONS),

@@ -2,20 +2,36 @@
 
 from collections.abc import Callable
 
-from jax_cudnn_bn._fuse.patterns import activation, add, max_pool, readers
+from jax_cudnn_bn._fuse.patterns import (
+    activation,
+    add,
+    bias,
+    branch,
+    casts,
+    linear,
+    max_pool,
+    readers,
+    stem,
+)
 from jax_cudnn_bn._fuse.unit import Unit
 
 Pattern = tuple[str, Callable[[Unit], None]]
 
 # In order, with the names by which users turn them off.
 EARLY: tuple[Pattern, ...] = (
+    ("cast", casts.absorb_input),
+    ("scale", branch.absorb),
     ("add", add.absorb),
     ("activation", activation.absorb),
+    ("bias", bias.absorb),
+    ("stem", stem.absorb),
     ("max pool", max_pool.absorb),
 )
 # These depend on who reads y, and so run once every norm has had the early ones.
 LATE: tuple[Pattern, ...] = (
+    ("cast", casts.absorb_output),
     ("readers", readers.describe),
     ("readers", readers.split_cotangent),
+    ("linear", linear.absorb),
 )
 NAMES = tuple(dict.fromkeys(name for name, _ in (*EARLY, *LATE)))

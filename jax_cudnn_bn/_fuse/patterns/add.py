@@ -31,7 +31,7 @@ def absorb(unit: Unit) -> None:
         return
     match = find(unit.graph, unit.node, unit.y)
     if not isinstance(match, Match):
-        unit.reason = match
+        unit.reason = match or unit.reason
         return
     problem = unit.problem
 

@@ -1,0 +1,146 @@
+"""Times a layer with its norm, forward plus backward, with and without `fuse`'s pattern for it.
+
+These are the measurements behind the rules in `jax_cudnn_bn/_routing/`, which are lifted here.
+
+    python -m benchmarks.layers linear stem
+"""
+
+import argparse
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jax_cudnn_bn as bn
+from benchmarks import timing
+from benchmarks.ops.report import table
+from jax_cudnn_bn._routing import linear_rule, stem_rule
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    side: int
+    inputs: int
+    channels: int
+    activation: str = "relu"
+    residual: bool = False
+    window: int = 1
+    stride: int = 1
+    dtype: str = "bfloat16"
+    batch: int = 128
+
+    def __str__(self) -> str:
+        return (
+            f"{self.batch}×{self.side}×{self.side}, {self.inputs} to {self.channels}, "
+            f"{self.window}×{self.window}/{self.stride}, {self.dtype}"
+            f"{' add' * self.residual} {self.activation}"
+        )
+
+
+LINEAR = [
+    *(Layer(56 >> stage, 64 << stage, 256 << stage, residual=True) for stage in range(3)),
+    *(Layer(*sizes, "relu6") for sizes in [(112, 16, 96), (56, 24, 144), (28, 32, 192)]),
+    *(Layer(*sizes, "relu6") for sizes in [(14, 64, 384), (14, 96, 576), (7, 160, 960)]),
+    *(Layer(*sizes, "silu") for sizes in [(28, 40, 240), (14, 80, 200), (14, 112, 672)]),
+    *(Layer(56, 64, channels) for channels in (32, 64, 128)),
+    *(Layer(28, 128, channels) for channels in (128, 256)),
+    Layer(112, 32, 16),
+    Layer(56, 256, 512, stride=2),
+    Layer(56, 64, 128, stride=2),
+    *(Layer(28, 32, 192, batch=batch) for batch in (8, 32)),
+]
+STEMS = [
+    *(Layer(224, 3, 64, window=window, stride=2) for window in (3, 5, 7)),
+    *(Layer(224, 3, channels, window=3, stride=2) for channels in (16, 32)),
+    *(Layer(224, inputs, 64, window=7, stride=2) for inputs in (1, 4)),
+    Layer(224, 3, 96, window=4, stride=4),
+    Layer(224, 3, 64, window=7, stride=2, dtype="float32"),
+    Layer(224, 3, 64, window=7, stride=2, batch=8),
+]
+SUITES = {"linear": LINEAR, "stem": STEMS}
+
+
+def operands(layer: Layer) -> dict[str, jax.Array]:
+    side = -(-layer.side // layer.stride)
+    result = (layer.batch, side, side, layer.channels)
+    shapes = {
+        "x": (layer.batch, layer.side, layer.side, layer.inputs),
+        "weights": (layer.window, layer.window, layer.inputs, layer.channels),
+        "dy": result,
+    } | ({"residual": result} if layer.residual else {})
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), len(shapes))
+    return {
+        name: jax.random.uniform(key, shape, jnp.float32, -1, 1).astype(layer.dtype)
+        for key, (name, shape) in zip(keys, shapes.items(), strict=True)
+    }
+
+
+def step(layer: Layer, disable: tuple[str, ...], arrays: dict[str, jax.Array]) -> Any:
+    def unit(moving: dict[str, jax.Array]) -> jax.Array:
+        given, strides = arrays | moving, (layer.stride,) * 2
+        z = lax.conv_general_dilated(
+            given["x"],
+            given["weights"],
+            strides,
+            "SAME",
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        )
+        options = {"residual": given.get("residual"), "activation": layer.activation}
+        return bn.batch_norm_training(z, **options)[0]
+
+    # An image needs no gradient.
+    fixed = ("dy", "x") if layer.window > 1 else ("dy",)
+    moving = {name: array for name, array in arrays.items() if name not in fixed}
+    y, pullback = jax.vjp(bn.fuse(unit, disable=disable), moving)
+    y, dy = lax.optimization_barrier((y, arrays["dy"]))
+    return y, pullback(dy)
+
+
+def measure(pattern: str, layers: list[Layer]) -> list[list[str]]:
+    programs: dict[Any, Callable[[], Any]] = {}
+    with (
+        mock.patch.object(linear_rule, "_why_it_does_not_pay", return_value=None),
+        mock.patch.object(stem_rule, "refusal", return_value=None),
+    ):
+        for layer in layers:
+            make = jax.jit(functools.partial(operands, layer)).lower()
+            programs[layer, "data"] = make.compile
+            for disable in (), (pattern,):
+                lowered = jax.jit(functools.partial(step, layer, disable)).lower(make.out_info)
+                programs[layer, disable] = lowered.compile
+    compiled: dict[Any, Any] = timing.in_parallel(programs)
+    jobs = {}
+    for layer in layers:
+        arrays = compiled[layer, "data"]()
+        for disable in (), (pattern,):
+            run = compiled[layer, disable]
+            jobs[layer, disable] = timing.Job(lambda _, run=run, arrays=arrays: run(arrays))
+    times = timing.device_times(jobs, repeats=5)
+    rows = []
+    for layer in layers:
+        apart, together = (times[layer, disable].microseconds for disable in ((pattern,), ()))
+        rows.append([str(layer), f"{apart:.1f}", f"{together:.1f}", f"{apart / together:.2f}"])
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time layers with and without their pattern.")
+    parser.add_argument("patterns", nargs="+", choices=SUITES)
+    parser.add_argument("--dry-run", action="store_true", help="tiny shapes; needs no GPU")
+    arguments = parser.parse_args()
+    for pattern in arguments.patterns:
+        layers = SUITES[pattern]
+        if arguments.dry_run:
+            layers = [dataclasses.replace(layer, batch=2, side=8) for layer in layers[:2]]
+        print(
+            table(["Layer, µs", "Without", "With", "Speed"], measure(pattern, layers)), flush=True
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,27 @@
+// The linear kernels, and how a pass runs under a given plan.
+#pragma once
+
+#include "cuda/linear/block.cuh"
+
+namespace bn::cuda::linear {
+
+// These walk the rows.
+Kernel MomentsKernel(DataType type, int bands);
+Kernel NormaliseKernel(DataType type);
+Kernel SumsKernel(DataType type, int strips);
+Kernel CorrectKernel(DataType type);
+
+// These work on what the others leave, and have a fixed size of block.
+inline constexpr int kSmallThreads = 256;
+inline constexpr int kSmallWarps = kSmallThreads / kWarpThreads;
+inline constexpr int kAlgebraTile = 32;
+Kernel MergeMomentsKernel();
+Kernel MergeSumsKernel(DataType type);
+Kernel AlgebraKernel(DataType type);
+
+Work WorkOf(Pass pass, const Problem& problem, const Buffers& buffers, Workspace workspace);
+
+void Enqueue(Pass pass, const Problem& problem, const Buffers& buffers, Workspace workspace,
+             const Plan& plan, void* stream);
+
+}  // namespace bn::cuda::linear

@@ -1,0 +1,116 @@
+#include <mutex>
+#include <set>
+
+#include "cuda/linear/kernels.cuh"
+#include "error.h"
+
+namespace bn::cuda::linear {
+namespace {
+
+Epilogue EpilogueOf(Pass pass, const Problem& problem, const Buffers& b) {
+  using E = Epilogue;
+  return Epilogue{problem.activation.index}
+      .With(problem.wide)
+      .With(E::kResidual, b.residual)
+      .With(E::kGate, b.gate)
+      .With(E::kBranch, b.branch)
+      .With(E::kCopy, pass == Pass::kSums ? b.second_dy : b.copy)
+      .With(E::kDz, b.dz);
+}
+
+void PlanAndEnqueue(Pass pass, const Problem& problem, const Buffers& buffers, Workspace workspace,
+                    void* stream) {
+  const Plan plan = ChoosePlan(WorkOf(pass, problem, buffers, workspace), CurrentDevice());
+  Enqueue(pass, problem, buffers, workspace, plan, stream);
+}
+
+}  // namespace
+
+Work WorkOf(Pass pass, const Problem& problem, const Buffers& b, Workspace workspace) {
+  Work work{pass, problem.rows, problem.inputs, problem.channels};
+  work.workspace_bytes = workspace.bytes;
+  const Wide& wide = problem.wide;
+  const int residual = b.residual ? 1 + wide.residual : 0;
+  if (pass == Pass::kCorrect) {
+    work.columns = problem.inputs;
+    work.tensors = 2;
+  } else if (pass == Pass::kNormalise) {
+    work.activation_cost = problem.activation.cost;
+    work.tensors = 1 + wide.y + (b.copy != nullptr) + residual;
+  } else if (pass == Pass::kSums) {
+    work.activation_cost = problem.activation.cost;
+    work.planes = 1 + wide.y + residual + (b.second_dy ? 1 + wide.copy : 0);
+    work.tensors = work.planes + (b.dz ? 1 + wide.residual : 0) + (b.scaled != nullptr);
+    work.gated = b.gate != nullptr;
+    work.repeats_product = !work.gated && problem.activation.index != kIndexOf<None>;
+    work.direct = b.direct != nullptr;
+  }
+  return work;
+}
+
+void Enqueue(Pass pass, const Problem& problem, const Buffers& buffers, Workspace workspace,
+             const Plan& plan, void* stream) {
+  LoadKernels();
+  const Parameters p{problem, buffers, workspace.data, plan, EpilogueOf(pass, problem, buffers)};
+  const DataType type = problem.type;
+  if (pass == Pass::kMoments) {
+    Launch(MomentsKernel(type, plan.bands), p, plan.grid(), stream);
+    Launch(MergeMomentsKernel(), p, {CeilDiv(problem.channels, kSmallWarps), kSmallThreads},
+           stream);
+  } else if (pass == Pass::kNormalise) {
+    Launch(NormaliseKernel(type), p, plan.grid(), stream);
+  } else if (pass == Pass::kSums) {
+    Launch(SumsKernel(type, plan.strips), p, plan.grid(), stream);
+    const int columns = problem.channels + problem.inputs + 1;
+    Launch(MergeSumsKernel(type), p, {columns, kSmallThreads, kSmallThreads * kPacketBytes},
+           stream);
+  } else {
+    const int input_tiles = CeilDiv(problem.inputs, kAlgebraTile);
+    const int tiles =
+        CeilDiv(problem.inputs + 1, kAlgebraTile) + CeilDiv(problem.channels, kAlgebraTile);
+    constexpr int kBytes = kSmallWarps * kAlgebraTile * (kAlgebraTile + 1) * sizeof(float);
+    Launch(AlgebraKernel(type), p, {input_tiles * tiles, kSmallThreads, kBytes}, stream);
+    Launch(CorrectKernel(type), p, plan.grid(), stream);
+  }
+}
+
+void LoadKernels() {
+  static std::mutex mutex;
+  static std::set<int> loaded;
+  const DeviceLimits device = CurrentDevice();
+  const std::lock_guard lock(mutex);
+  if (loaded.count(device.ordinal) != 0) return;
+  for (const DataType type : {DataType::kFloat16, DataType::kBFloat16}) {
+    for (const Kernel kernel :
+         {MomentsKernel(type, 2), MomentsKernel(type, 4), MergeMomentsKernel(),
+          NormaliseKernel(type), SumsKernel(type, 1), SumsKernel(type, kMostStrips),
+          MergeSumsKernel(type), AlgebraKernel(type), CorrectKernel(type)}) {
+      LoadKernel(kernel, device);
+    }
+  }
+  loaded.insert(device.ordinal);
+}
+
+void FindMoments(const Problem& problem, const Buffers& buffers, Workspace workspace,
+                 void* stream) {
+  PlanAndEnqueue(Pass::kMoments, problem, buffers, workspace, stream);
+}
+
+void Normalise(const Problem& problem, const Buffers& buffers, void* stream) {
+  PlanAndEnqueue(Pass::kNormalise, problem, buffers, {}, stream);
+}
+
+void SumGradients(const Problem& problem, const Buffers& buffers, Workspace workspace,
+                  void* stream) {
+  PlanAndEnqueue(Pass::kSums, problem, buffers, workspace, stream);
+}
+
+void FinishGradients(const Problem& problem, const Buffers& buffers, Workspace workspace,
+                     void* stream) {
+  if (workspace.bytes < int64_t{problem.inputs} * (problem.inputs + 1) * 4) {
+    throw InvalidArgument("the workspace must hold inputs * (inputs + 1) floats");
+  }
+  PlanAndEnqueue(Pass::kCorrect, problem, buffers, workspace, stream);
+}
+
+}  // namespace bn::cuda::linear

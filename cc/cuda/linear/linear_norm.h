@@ -1,0 +1,82 @@
+// The entry points of the kernels for a linear layer with its norm. Plain C++.
+//
+// They normalise z = x W without ever storing z. x is row-major [rows, inputs], W is
+// [inputs, channels], and everything beside y is [rows, channels]. Both widths are multiples of 8,
+// the type is float16 or bfloat16, and every buffer starts on a packet boundary.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/common/basics.h"
+
+namespace bn::cuda::linear {
+
+struct Problem {
+  int64_t rows;
+  int inputs;
+  int channels;
+  DataType type;
+  Activation activation;
+  float epsilon;
+  Wide wide = {};  // Only beside bfloat16.
+};
+
+// What the gradient of the layer needs from one pass over the batch, as offsets into floats. Here
+// u is x minus a shift, and g is the cotangent of the normalised values.
+struct Products {
+  int inputs;
+  int channels;
+
+  // Row c, of `inputs` floats, is the sum of g[c] u. The rows that follow are those of u[k] u, and
+  // of u itself.
+  BN_HOST_DEVICE int64_t Row(int column) const { return int64_t{column} * inputs; }
+  BN_HOST_DEVICE int64_t Gram(int input) const { return Row(channels + input); }
+  BN_HOST_DEVICE int64_t input_sums() const { return Gram(inputs); }
+  BN_HOST_DEVICE int64_t cotangent_sums() const { return input_sums() + inputs; }
+  // These are no sums: the shift, and what it leaves of z minus its mean.
+  BN_HOST_DEVICE int64_t shift() const { return cotangent_sums() + channels; }
+  BN_HOST_DEVICE int64_t offsets() const { return shift() + inputs; }
+  BN_HOST_DEVICE int64_t size() const { return offsets() + channels; }
+};
+
+// The fields mean what they do in norm/batch_norm.h. A pass leaves those that it does not use null.
+struct Buffers {
+  const void* x;
+  const void* weights;
+  const BranchWord* branch;
+  const float* scale;
+  const float* bias;
+  float* mean;
+  float* var;
+  float* count;
+  const void* residual;
+  void* y;
+  void* copy;
+  uint8_t* gate;
+
+  const void* dy;
+  const void* second_dy;
+  void* dz;
+  void* scaled;  // Optional: g times the gain.
+  void* direct;  // The same times the transposed weights: dx, but for the statistics. Optional as a
+                 // result, where it needs at most 64 inputs and 256 channels.
+  float* dscale;
+  float* dbias;
+  float* products;
+  void* dx;
+  void* dweights;
+};
+
+// Loads the kernels onto the current device, once.
+void LoadKernels();
+
+// Each enqueues its kernels on `stream` without allocating or synchronising.
+void FindMoments(const Problem& problem, const Buffers& buffers, Workspace workspace, void* stream);
+void Normalise(const Problem& problem, const Buffers& buffers, void* stream);
+void SumGradients(const Problem& problem, const Buffers& buffers, Workspace workspace,
+                  void* stream);
+// `dscale` and `dbias` come multiplied by the scale, and `direct` may be dx's own buffer.
+void FinishGradients(const Problem& problem, const Buffers& buffers, Workspace workspace,
+                     void* stream);
+
+}  // namespace bn::cuda::linear

@@ -1,0 +1,102 @@
+// The moments of x W, summed as the product leaves the tensor cores.
+//
+// They also follow from x's covariance, with fewer operations. But that cancels whenever the
+// weights take the difference of similar inputs, and this is right for any data.
+#include "cuda/common/summaries.cuh"
+#include "cuda/linear/kernels.cuh"
+
+namespace bn::cuda::linear {
+namespace {
+
+template <typename Type, int kBands>
+BN_KERNEL(kMostWarps* kWarpThreads)
+void LinearMoments(BN_PARAMETER Parameters p) {
+  const Plan& plan = p.plan;
+  const Seat seat(plan);
+  Lanes<Type, Moments> moments{};
+  int count = 0;  // The warp's.
+
+  const auto accumulate = [&](int stage, int64_t, int rows) BN_INLINE {
+    const int left = rows - seat.warp_row;
+    if (left <= 0) return;
+    Results<kBands> z;
+    Multiply<Type>(plan, seat, stage, seat.warp_row, 0, z);
+    const int own_rows = left < kBands * kBandRows ? left : kBands * kBandRows;
+    if (count == 0) {
+      // The mean of a warp's first rows is close enough to that of all its rows, whatever the data.
+      Lanes<Type> sum{};
+      Unrolled<2 * kBands>([&](int i) { AddTo(sum, z.template At<Type>(i)); });
+      ForEachLane<Type>(
+          [&](int lane) { moments[lane].shift = SumOverQuads(sum[lane]) / own_rows; });
+    }
+    count += own_rows;
+    const auto add = [&](int i) {
+      const Lanes<Type> values = z.template At<Type>(i);
+      ForEachLane<Type>([&](int lane) { moments[lane].Add(values[lane]); });
+    };
+    if (own_rows == kBands * kBandRows) return Unrolled<2 * kBands>(add);
+    Unrolled<2 * kBands>([&](int i) {
+      if (seat.row + 8 * i < rows) add(i);
+    });
+  };
+  ForEachTile<false>(
+      p, seat, [&](int stage, int64_t first, int rows) { FetchInputs(p, stage, first, rows); },
+      [&] {
+        AppendOnes<Type>(p);
+        LoadWeights(p, seat);
+      },
+      accumulate);
+
+  SyncBlock();
+  Moments* const table = &SharedAt<Moments>(0);
+  ForEachLane<Type>([&](int lane) {
+    const Moments& own = moments[lane];
+    const Moments total{static_cast<float>(count), own.shift, SumOverQuads(own.sum),
+                        SumOverQuads(own.squares)};
+    if (LaneIndex() < 4) table[seat.row_warp * plan.slice_columns + seat.column + lane] = total;
+  });
+  SyncBlock();
+  const int channel = seat.slice * plan.slice_columns + ThreadIndex();
+  if (ThreadIndex() >= plan.slice_columns || channel >= p.problem.channels) return;
+  const auto load = [&](int warp) { return table[warp * plan.slice_columns + ThreadIndex()]; };
+  static_cast<Moments*>(p.workspace)[int64_t{channel} * plan.row_blocks + seat.row_block] =
+      MergeEvery<3>(0, 1, plan.row_warps, load, Moments{});
+}
+
+// A warp merges the blocks' summaries of one channel.
+BN_KERNEL(kSmallThreads)
+void MergeLinearMoments(BN_PARAMETER Parameters p) {
+  const int channel = BlockIndex() * kSmallWarps + WarpIndex();
+  if (channel >= p.problem.channels) return;
+  const int parts = p.plan.row_blocks;
+  const Moments* summaries = static_cast<const Moments*>(p.workspace) + int64_t{channel} * parts;
+  const auto load = [&](int part) { return summaries[part]; };
+  Moments total = MergeEvery<5>(LaneIndex(), kWarpThreads, parts, load, Moments{});
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    const auto swapped = [&](float value) {
+      return FloatFromBits(SwapInWarp(BitsOfFloat(value), distance));
+    };
+    const Moments pair[] = {
+        total,
+        {swapped(total.count), swapped(total.shift), swapped(total.sum), swapped(total.squares)}};
+    total = Moments::Merge(pair);
+  }
+  if (LaneIndex() != 0) return;
+  p.buffers.mean[channel] = total.Mean();
+  p.buffers.var[channel] = total.Variance();
+  p.buffers.count[channel] = static_cast<float>(p.problem.rows);
+}
+
+}  // namespace
+
+Kernel MomentsKernel(DataType type, int bands) {
+  return WithHalfType(type, [&](auto element) -> Kernel {
+    using Type = decltype(element);
+    return bands == 2 ? LinearMoments<Type, 2> : LinearMoments<Type, 4>;
+  });
+}
+
+Kernel MergeMomentsKernel() { return MergeLinearMoments; }
+
+}  // namespace bn::cuda::linear

@@ -1,0 +1,51 @@
+#include <mutex>
+#include <set>
+
+#include "cuda/norm/batch_norm.h"
+#include "cuda/norm/enqueue.cuh"
+#include "cuda/norm/tiny.h"
+#include "cuda/planner/choice.h"
+
+namespace bn::cuda {
+namespace {
+
+template <typename Buffers>
+void PlanAndEnqueue(const Problem& problem, const Buffers& buffers, Workspace workspace,
+                    void* stream) {
+  const Work work = WorkOf(problem, buffers, workspace);
+  const DeviceLimits device = CurrentDevice();
+  if (IsTiny(work, device)) return EnqueueTiny(problem, buffers, stream);
+  Enqueue(problem, buffers, workspace, RememberedPlan(work, device), stream);
+}
+
+}  // namespace
+
+void LoadKernels() {
+  static std::mutex mutex;
+  static std::set<int> loaded;
+  const DeviceLimits device = CurrentDevice();
+  const std::lock_guard lock(mutex);
+  if (loaded.count(device.ordinal) != 0) return;
+  for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
+    for (const Access access : kAccesses) {
+      for (const bool general : {false, true}) {
+        LoadKernel(KernelFor<ForwardBuffers>(type, access, general), device);
+        LoadKernel(KernelFor<BackwardBuffers>(type, access, general), device);
+      }
+    }
+  }
+  LoadTinyKernels(device);
+  loaded.insert(device.ordinal);
+}
+
+void Forward(const Problem& problem, const ForwardBuffers& buffers, Workspace workspace,
+             void* stream) {
+  PlanAndEnqueue(problem, buffers, workspace, stream);
+}
+
+void Backward(const Problem& problem, const BackwardBuffers& buffers, Workspace workspace,
+              void* stream) {
+  PlanAndEnqueue(problem, buffers, workspace, stream);
+}
+
+}  // namespace bn::cuda

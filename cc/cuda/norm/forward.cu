@@ -1,0 +1,179 @@
+// Moments, then y, from one read of x as far as the chip can hold it.
+#include "cuda/common/elementwise.cuh"
+#include "cuda/common/summaries.cuh"
+#include "cuda/norm/exchange.cuh"
+#include "cuda/norm/kernel.cuh"
+#include "cuda/norm/lane_bits.cuh"
+#include "cuda/norm/walk.cuh"
+
+namespace bn::cuda {
+namespace {
+
+using ForwardParameters = Parameters<ForwardBuffers>;
+using E = Epilogue;
+
+constexpr uint32_t kBlockEnd = E::kResidual | E::kGate;
+using BasicEpilogues = KnownList<Known<Relu>, Known<None>, Known<Relu6>, Known<None, E::kResidual>,
+                                 Known<Relu, kBlockEnd>>;
+using GeneralEpilogues =
+    decltype(EachActivationFrom<BasicActivations::kSize, Known<None, E::kResidual | E::kBranch>,
+                                Known<Relu, kBlockEnd | E::kWideResidual | E::kWideY | E::kCopy>>(
+        AllActivations{}));
+
+// Bounds the cancellation when a lane's first element, its first shift, is an outlier.
+constexpr int kPacketsBetweenRecentring = 16;
+
+template <typename V, typename Type = typename V::Type>
+BN_DEVICE Lanes<Type, Moments> LaneMoments(const ForwardParameters& p, const Share& share,
+                                           Slots<V>& slots) {
+  Lanes<Type, Moments> moments{};
+  const auto share_count = [&] {
+    if (V::kEveryLaneCounts)
+      ForEachLane<Type>([&](int lane) { moments[lane].count = moments[0].count; });
+  };
+
+  const auto fetch = [&](const Place<V>& place) BN_INLINE {
+    place.Fetch(p.buffers.x, slots.Of(place), slots.FirstPhasePolicy(place));
+    FetchMask(p.buffers.mask, p.tiling, slots, place);
+  };
+  const auto begin_step = [&](int step) BN_INLINE {
+    slots.Stash(step);
+    if (step * V::kResources.packets_per_step % kPacketsBetweenRecentring != 0) return;
+    if (step > 0) {
+      share_count();
+      ForEachLane<Type>(
+          [&](int lane) { moments[lane] = moments[lane].Around(moments[lane].Mean()); });
+    } else if (V::kEveryLaneCounts && share.moves > 0) {
+      const Lanes<Type> x = Widen<Type>(*slots.Of(Place<V>(0, 0, false)));
+      ForEachLane<Type>([&](int lane) { moments[lane].shift = x[lane]; });
+    }
+  };
+  const auto accumulate = [&](const Place<V>& place) BN_INLINE {
+    if (place.MustSkip()) return;
+    const Lanes<Type> x = Widen<Type>(*slots.Of(place));
+    if constexpr (V::kEveryLaneCounts) {
+      ForEachLane<Type>([&](int lane) { moments[lane].Add(x[lane]); });
+      moments[0].count += 1;
+    } else {
+      const uint32_t counted = CountedLanes(p.buffers.mask, p.tiling, slots, place);
+      ForEachLane<Type>([&](int lane) {
+        if (!HasLane(counted, lane)) return;
+        if (moments[lane].count == 0) moments[lane].shift = x[lane];
+        moments[lane].Add(x[lane]);
+        moments[lane].count += 1;
+      });
+    }
+  };
+  Pipeline<V, Heading::kOutward>(
+      p.tiling, share, p.tiling.steps, fetch, [] {}, begin_step, accumulate);
+  share_count();
+  return moments;
+}
+
+template <typename V, typename Tag, typename Type = typename V::Type>
+BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const Slots<V>& slots,
+                           const Affine& own, const Epilogue& epilogue) {
+  const ForwardBuffers& buffers = p.buffers;
+  const Activator<typename Tag::Activations> activator{epilogue.activation,
+                                                       p.problem.activation.parameter};
+  const bool masked = !V::kEveryLaneCounts && buffers.mask;
+  const bool wide_residual = epilogue.Has(E::kWideResidual);
+  Lanes<Type, Affine> affine;
+
+  const auto fetch = [&](const Place<V>& place) BN_INLINE {
+    place.Fetch(buffers.x, slots.Of(place), CachePolicy::Drop(), slots.IsSpilled(place));
+    if (epilogue.Has(E::kResidual)) {
+      place.Fetch(buffers.residual, wide_residual, slots.Extra(place), slots.Extra(place, 1),
+                  CachePolicy::Drop());
+    }
+    if (epilogue.Has(E::kBranch)) FetchBranch(buffers.branch, slots, place);
+    FetchMask(buffers.mask, p.tiling, slots, place);
+  };
+  const auto prepare = [&] { affine = Broadcast<V>(p.tiling, p.staging, own); };
+  const auto write = [&](const Place<V>& place) BN_INLINE {
+    Lanes<Type> z = Widen<Type>(*slots.Of(place));
+    if (masked) ClearBadPadding(z, CountedLanes(buffers.mask, p.tiling, slots, place));
+    ForEachLane<Type>([&](int lane) { z[lane] = affine[lane](z[lane]); });
+    if (epilogue.Has(E::kBranch)) ScaleBranch(*slots.Branch(place), z);
+    if (epilogue.Has(E::kResidual)) {
+      AddTo(z, Widen<Type>(wide_residual, slots.Extra(place), slots.Extra(place, 1)));
+    }
+    if (epilogue.Has(E::kGate)) StoreGate(buffers.gate, slots, place, activator.OpenLanes(z));
+    activator.Apply(z);
+    place.Store(buffers.y, epilogue.Has(E::kWideY), z, CachePolicy::Drop());
+    if (epilogue.Has(E::kCopy)) place.Store(buffers.copy, Narrow(z), CachePolicy::Drop());
+  };
+  const bool fetches_all = epilogue.Has(E::kResidual | E::kBranch) || masked;
+  const int fetched = p.tiling.steps - (fetches_all ? 0 : p.staging.pinned_steps);
+  Pipeline<V, Heading::kBack, Tag::kUnrolled>(
+      p.tiling, share, fetched, fetch, prepare, [&](int step) BN_INLINE { slots.Unstash(step); },
+      write);
+}
+
+template <typename V>
+BN_DEVICE void PrefetchWhatFollows(const ForwardParameters& p, int round, const Share& share) {
+  const int steps = p.staging.prefetch_steps;
+  if (p.buffers.residual && !(V::kTakesWide && p.problem.wide.residual)) {
+    PrefetchWalk<V, Heading::kBack>(p.tiling, share, steps, p.buffers.residual);
+  } else if (round + 1 < p.tiling.rounds) {
+    const Share next = ShareOf(p.tiling, round + 1, BlockIndex(), ThreadIndex());
+    PrefetchWalk<V, Heading::kOutward>(p.tiling, next, steps, p.buffers.x);
+  }
+}
+
+template <typename V>
+BN_KERNEL(V::kResources.max_threads)
+void BatchNormForward(BN_PARAMETER ForwardParameters p) {
+  const ForwardBuffers& buffers = p.buffers;
+  const bool reduces = p.problem.phases != Phases::kApply;
+  const bool applies = p.problem.phases != Phases::kReduce;
+  const bool reports = RankInTeam(p.tiling, BlockIndex()) == 0;
+  Mail mail(p.tiling, p.workspace);
+  if (reduces && p.tiling.team_size > 1) mail.Empty();
+  for (int round = 0; round < p.tiling.rounds; ++round) {
+    const Share share = ShareOf(p.tiling, round, BlockIndex(), ThreadIndex());
+    Slots<V> slots(p.staging, round + 1 == p.tiling.rounds);
+    const bool leads = ThreadIndex() < share.channels;
+    const int64_t channel = share.first_channel + ThreadIndex();
+    // Loaded early, so that the reduction hides their latency.
+    const float scale = leads && applies ? buffers.scale[channel] : 0;
+    const float bias = leads && applies ? buffers.bias[channel] : 0;
+    float mean = leads && !reduces ? buffers.mean[channel] : 0;
+    float var = leads && !reduces ? buffers.var[channel] : 0;
+    if (reduces) {
+      const Moments total =
+          ReduceSlice<V>(p.tiling, p.staging, mail, round, LaneMoments<V>(p, share, slots),
+                         [&] { PrefetchWhatFollows<V>(p, round, share); });
+      mean = total.Mean();
+      var = total.Variance();
+      if (leads && reports) {
+        buffers.mean[channel] = mean;
+        buffers.var[channel] = var;
+        buffers.count[channel] = total.count;
+      }
+    }
+    if (!applies) continue;
+    const Affine affine{mean, scale * InverseDeviation(var, p.problem.epsilon), bias};
+    const Epilogue actual = Epilogue{p.problem.activation.index}
+                                .With(p.problem.wide)
+                                .With(E::kResidual, buffers.residual)
+                                .With(E::kGate, buffers.gate)
+                                .With(E::kBranch, buffers.branch)
+                                .With(E::kCopy, buffers.copy);
+    Specialise<typename V::Activations>(
+        V::Possible(actual), typename V::template Specialised<BasicEpilogues, GeneralEpilogues>{},
+        [&](const Epilogue& epilogue, auto tag)
+            BN_INLINE { WriteOutput<V, decltype(tag)>(p, share, slots, affine, epilogue); });
+  }
+}
+
+}  // namespace
+
+template <>
+Kernel<ForwardBuffers> KernelFor(DataType type, Access access, bool general) {
+  return WithVariant<Direction::kForward>(
+      type, access, general,
+      [](auto variant) -> Kernel<ForwardBuffers> { return BatchNormForward<decltype(variant)>; });
+}
+
+}  // namespace bn::cuda

@@ -1,0 +1,119 @@
+#include "ffi/linear_handlers.h"
+
+#include "cuda/linear/linear_norm.h"
+#include "ffi/cuda_binding.h"
+#include "ffi/cuda_call.h"
+
+namespace bn::ffi {
+namespace {
+
+namespace linear = cuda::linear;
+
+constexpr auto kOperand = CudaCall::kOperand;
+constexpr auto kResult = CudaCall::kResult;
+
+void TakeNorm(CudaCall& call, linear::Buffers& buffers) {
+  buffers.branch = call.OptionalBranch();
+  buffers.scale = call.PerChannel(kOperand, "scale");
+  buffers.bias = call.PerChannel(kOperand, "bias");
+  buffers.mean = call.PerChannel(kOperand, "mean");
+  buffers.var = call.PerChannel(kOperand, "var");
+}
+
+void Finish(const CudaCall& call, const linear::Problem& problem, const linear::Buffers& buffers) {
+  call.Finish("dx");
+  call.CheckAllAligned();
+  CheckGate(buffers.gate, problem.activation);
+  if (problem.wide.any() && problem.type != cuda::DataType::kBFloat16) {
+    Reject("only a bfloat16 x takes float32 tensors beside it");
+  }
+}
+
+float* TakeProducts(CudaCall& call, CudaCall::Side side, const linear::Problem& problem) {
+  return call.Floats(side, "products", linear::Products{problem.inputs, problem.channels}.size());
+}
+
+void Moments(linear::Problem problem, CudaCall& call, linear::Buffers buffers, void* stream) {
+  buffers.mean = call.PerChannel(kResult, "mean");
+  buffers.var = call.PerChannel(kResult, "var");
+  buffers.count = call.PerChannel(kResult, "count");
+  const cuda::Workspace workspace = call.Workspace();
+  Finish(call, problem, buffers);
+  linear::FindMoments(problem, buffers, workspace, stream);
+}
+
+void Normalise(linear::Problem problem, CudaCall& call, linear::Buffers buffers, void* stream) {
+  TakeNorm(call, buffers);
+  buffers.residual = call.OptionalActivations(kOperand, "residual", &problem.wide.residual);
+  buffers.y = call.Activations(kResult, "y", &problem.wide.y);
+  buffers.copy = call.OptionalCopy(problem.wide.y);
+  buffers.gate = call.OptionalGate(kResult);
+  Finish(call, problem, buffers);
+  linear::Normalise(problem, buffers, stream);
+}
+
+void GradientSums(linear::Problem problem, CudaCall& call, linear::Buffers buffers, void* stream) {
+  TakeNorm(call, buffers);
+  buffers.dy = call.Activations(kOperand, "dy", &problem.wide.y);
+  TakeOtherCotangents(call, problem.wide, buffers);
+  buffers.direct = call.OptionalInputs(kResult, "direct");
+  if (!buffers.direct) buffers.scaled = call.OptionalActivations(kResult, "scaled");
+  buffers.dscale = call.PerChannel(kResult, "dscale");
+  buffers.dbias = call.PerChannel(kResult, "dbias");
+  buffers.products = TakeProducts(call, kResult, problem);
+  const cuda::Workspace workspace = call.Workspace();
+  Finish(call, problem, buffers);
+  linear::SumGradients(problem, buffers, workspace, stream);
+}
+
+void InputGradient(linear::Problem problem, CudaCall& call, linear::Buffers buffers, void* stream) {
+  buffers.direct = call.OptionalInputs(kOperand, "direct");
+  if (!buffers.direct) Reject("the operand direct is missing");
+  buffers.scale = call.PerChannel(kOperand, "scale");
+  buffers.mean = call.PerChannel(kOperand, "mean");
+  buffers.var = call.PerChannel(kOperand, "var");
+  buffers.count = call.PerChannel(kOperand, "count");
+  buffers.dscale = call.PerChannel(kOperand, "dscale");
+  buffers.dbias = call.PerChannel(kOperand, "dbias");
+  buffers.products = TakeProducts(call, kOperand, problem);
+  buffers.dx = call.Inputs(kResult, "dx");
+  buffers.dweights = call.Weights(kResult, "dweights");
+  const cuda::Workspace workspace = call.Workspace();
+  Finish(call, problem, buffers);
+  linear::FinishGradients(problem, buffers, workspace, stream);
+}
+
+template <auto kRun>
+xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
+                        xla::ffi::RemainingRets results, float epsilon, std::string_view activation,
+                        std::string_view optional, float parameter) {
+  return Guarded("linear kernel", [&] {
+    CudaCall call(operands, results, optional, CudaCall::kLinear);
+    linear::Buffers buffers{};
+    buffers.x = call.x();
+    buffers.weights = call.Weights(kOperand, "weights");
+    const linear::Problem problem{call.shape().outer,
+                                  static_cast<int>(call.inputs()),
+                                  static_cast<int>(call.shape().channels),
+                                  call.type(),
+                                  CheckedActivation(activation, parameter),
+                                  CheckedEpsilon(epsilon)};
+    kRun(problem, call, buffers, stream);
+  });
+}
+
+}  // namespace
+
+std::vector<Target> LinearHandlers() {
+  constexpr auto kLoad = InitializeWith<linear::LoadKernels>;
+  return {
+      {"jax_cudnn_bn_cuda_linear_moments_v1", HandleWithParameter<Execute<Moments>>, kLoad},
+      {"jax_cudnn_bn_cuda_linear_normalise_v1", HandleWithParameter<Execute<Normalise>>, kLoad},
+      {"jax_cudnn_bn_cuda_linear_gradient_sums_v1", HandleWithParameter<Execute<GradientSums>>,
+       kLoad},
+      {"jax_cudnn_bn_cuda_linear_input_gradient_v1", HandleWithParameter<Execute<InputGradient>>,
+       kLoad},
+  };
+}
+
+}  // namespace bn::ffi

@@ -1,0 +1,57 @@
+"""A per-channel bias just before a training norm only shifts its mean."""
+
+import jax.numpy as jnp
+from jax.extend.core import Var, primitives
+
+from jax_cudnn_bn import _compat
+from jax_cudnn_bn._fuse import matching
+from jax_cudnn_bn._fuse.graph import Atom, type_of
+from jax_cudnn_bn._fuse.patterns import max_pool
+from jax_cudnn_bn._fuse.unit import Unit
+from jax_cudnn_bn._primitives import norm, shift
+from jax_cudnn_bn._spec.operands import Arrays
+
+
+def absorb(unit: Unit) -> None:
+    problem, call = unit.problem, unit.call
+    if unit.operation is not norm.training or problem.is_shifted or 0 in problem.shape:
+        return
+    found = matching.private_source(unit.graph, unit.operands["x"])
+    if not found or found[1].eqn.primitive is not primitives.add_p:
+        return
+    path, node = found
+    rank = type_of(node.result).ndim
+    labels = [path.labels.index(a) if a in path.labels else None for a in range(rank)]
+    for value, other in (node.eqn.invars, node.eqn.invars[::-1]):
+        spread = matching.spread(unit.graph, other, rank).moved(labels, len(problem.shape))
+        is_full = isinstance(value, Var) and value.aval == node.result.aval
+        if is_full and spread and spread.varies_along <= set(problem.stats_axes):
+            break
+    else:
+        return
+    is_shared = _is_shared(unit, spread.source)
+    if problem.mask_shape is not None:
+        unit.notes.append("the bias before it stays, since it also shifts what the mask leaves out")
+        return
+    if not is_shared and max_pool.find(unit):
+        unit.notes.append("the bias before it stays, since replicas may differ and a pool follows")
+        return
+
+    def build(arrays: Arrays) -> Arrays:
+        bias = spread.array(arrays.pop("addend")).squeeze(problem.reduced_axes)
+        bias = jnp.broadcast_to(bias.astype(problem.stats_dtype), problem.stats_shape)
+        arrays["x"] = path.follow(arrays["x"])
+        if is_shared:
+            return shift.outside(norm.training, arrays, call, bias)
+        return unit.bind(arrays | {"shift": bias}, call)
+
+    unit.replace([node, *path.nodes], build, {"x": value, "addend": spread.source})
+    unit.before.insert(0, "bias")
+
+
+def _is_shared(unit: Unit, bias: Atom) -> bool:
+    """Whether its type shows that all replicas have the same bias."""
+    x = type_of(unit.operands["x"])
+    mesh, invariant = x.sharding.mesh, _compat.varying_axes(x) - _compat.varying_axes(bias.aval)
+    names = unit.call.norm.replicas.names
+    return all(name in invariant or mesh.shape.get(name) == 1 for name in names)

@@ -1,0 +1,275 @@
+"""`fuse` takes in the linear layer before a norm, and rewrites the convolution of an image."""
+
+import functools
+import re
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.nn import relu, silu
+
+import jax_cudnn_bn as bn
+import jax_cudnn_bn.equinox
+from jax_cudnn_bn._primitives import space_to_depth
+from jax_cudnn_bn.linen import BatchNorm
+from tests import harness, schemes
+from tests.gpu_compiler import Program
+from tests.layer_cases import assert_same, normal, perturbed, with_gradients
+
+BF16 = jnp.bfloat16
+X, WEIGHTS = normal(0, (8, 5, 16), BF16), (normal(1, (16, 24)) / 7).astype(BF16)
+PARAMETERS = WEIGHTS, normal(2, 24), normal(3, 24), normal(4, 24, BF16)
+small_layers = pytest.mark.usefixtures("any_layer_pays")
+
+
+def assert_as_accurate(fused, unfused, exact):
+    """Within twice the unfused error, or one rounding, of the result in float32."""
+    leaves = (jax.tree.leaves(jax.device_get(tree)) for tree in (fused, unfused, exact))
+    for index, (got, plain, wanted) in enumerate(zip(*leaves, strict=True)):
+        assert (got.shape, got.dtype) == (plain.shape, plain.dtype)
+        error, allowed = (np.linalg.norm(a.astype(np.float64) - wanted) for a in (got, plain))
+        assert error <= 2 * allowed + 2**-8 * np.linalg.norm(wanted), f"leaf {index}"
+
+
+def widened(tree):
+    return jax.tree.map(lambda a: a.astype(np.float32) if a.dtype == BF16 else a, tree)
+
+
+def check(function, *args, transform=with_gradients):
+    """Returns the launches of the fused program."""
+    outcome = harness.run(transform(bn.fuse(function)), *args)
+    with jax.default_matmul_precision("highest"):
+        exact = jax.jit(transform(function))(*widened(args))
+    assert_as_accurate(outcome.result, jax.jit(transform(function))(*args), exact)
+    return outcome.launches
+
+
+def unit(x, parameters, axis_name=None, **layer_options):
+    weights, scale, bias, shift = parameters
+    z = jnp.dot(x, weights, **layer_options) + shift
+    y, batch = bn.batch_norm_training(z, scale, bias, axis_name=axis_name)
+    return silu(y) + (batch.mean * batch.var).astype(y.dtype)
+
+
+@small_layers
+@pytest.mark.parametrize(
+    ("layer", "before"),
+    [
+        (functools.partial(nn.Conv, 24, (1, 1), use_bias=False), ("linear",)),
+        (functools.partial(nn.Conv, 24, (1, 1), (2, 3)), ("linear", "bias")),
+        (functools.partial(nn.Dense, 24), ("linear", "bias")),
+        (functools.partial(nn.Dense, 24, precision="highest"), ("linear", "bias")),
+    ],
+    ids=["1x1", "strided", "dense", "highest"],
+)
+def test_linen_layers(kernels, layer, before):
+    def model(dtype):
+        return nn.Sequential([layer(dtype=dtype), BatchNorm(False, dtype=dtype), nn.gelu])
+
+    def function(variables, x):
+        return model(x.dtype).apply(variables, x, mutable="batch_stats")
+
+    x = normal(0, (4, 5, 7, 16), BF16)
+    variables = jax.jit(model(BF16).init)(jax.random.key(0), x)
+    assert bn.fuse(function).report(variables, x).calls[0].before == before
+    assert check(function, variables, x) == harness.LINEAR
+
+
+@small_layers
+@pytest.mark.parametrize("fuses_inside", [False, True])
+@pytest.mark.parametrize("dense", [False, True])
+def test_equinox_layers_under_a_named_vmap(kernels, dense, fuses_inside):
+    key = jax.random.key(0)
+    layer = eqx.nn.Linear(16, 24, key=key) if dense else eqx.nn.Conv2d(16, 24, 1, 2, key=key)
+    norm, state = eqx.nn.make_with_state(jax_cudnn_bn.equinox.BatchNorm)(24, "batch", mode="batch")
+    x = normal(0, (40, 16) if dense else (4, 16, 6, 5), BF16)
+    arrays, static = eqx.partition((x, layer, perturbed(norm)), eqx.is_array)
+    arrays = jax.tree.map(lambda a: a.astype(BF16), arrays)
+
+    def example(x, layer, norm):
+        return silu(norm(layer(x), jax.tree.map(jnp.copy, state))[0])
+
+    def step(wrap, arrays):
+        spread = functools.partial(jax.vmap, in_axes=(0, None, None), axis_name="batch")
+        function = spread(wrap(example)) if fuses_inside else wrap(spread(example))
+        return harness.run(with_gradients(lambda a: function(*eqx.combine(a, static))), arrays)
+
+    outcome = step(bn.fuse, arrays)
+    assert outcome.launches == harness.LINEAR
+    with jax.default_matmul_precision("highest"):
+        exact = step(lambda f: f, widened(arrays)).result
+    assert_as_accurate(outcome.result, step(lambda f: f, arrays).result, exact)
+
+
+@small_layers
+@pytest.mark.parametrize("scheme", schemes.ALL)
+def test_every_scheme_is_right_and_data_parallel_ones_stay_on_the_kernels(host_kernels, scheme):
+    x = normal(0, (8, 40, 16), BF16)
+    outcome = schemes.run(scheme, unit, x, PARAMETERS, bn.fuse)
+    if scheme in (*schemes.DATA_PARALLEL, "vmap shared"):
+        assert set(outcome.launches) == set(harness.LINEAR)
+    assert all(size <= WEIGHTS.size for _, size in outcome.collectives)
+    unfused, exact = (
+        schemes.run(scheme, unit, *args).result
+        for args in [(x, PARAMETERS), widened((x, PARAMETERS))]
+    )
+    assert_as_accurate(outcome.result, unfused, exact)
+
+
+def penalty(function):
+    gradient = jax.grad(lambda *args: jnp.sum(jnp.sin(function(*args).astype("f4"))))
+    return with_gradients(gradient)
+
+
+def ensemble(function):
+    def mapped(x, parameters):
+        members = jax.tree.map(lambda a: jnp.stack([a, -a]), parameters)
+        return jax.vmap(function, (None, 0))(x, members)
+
+    return with_gradients(mapped)
+
+
+def forward_mode(function):
+    def tangent(*args):
+        with bn.config.override(forward_mode=True):
+            return jax.jvp(function, args, jax.tree.map(jnp.cos, args))
+
+    return tangent
+
+
+@small_layers
+@pytest.mark.parametrize(
+    "transform",
+    [
+        penalty,
+        ensemble,
+        forward_mode,
+        lambda f: with_gradients(jax.checkpoint(f)),
+        lambda f: jax.jacrev(lambda *args: f(*args)[0, 0, :3], (0, 1)),
+    ],
+    ids=["second order", "ensemble", "forward mode", "checkpoint", "jacrev"],
+)
+def test_other_transformations(kernels, transform):
+    assert check(unit, X, PARAMETERS, transform=transform)
+
+
+@small_layers
+def test_an_export_with_a_symbolic_batch(kernels):
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 5, 16"), BF16)
+    gradient = jax.jit(
+        jax.grad(lambda *args: jnp.sum(bn.fuse(unit)(*args).astype("f4") ** 2), (0, 1))
+    )
+    exported = jax.export.export(gradient, disabled_checks=bn.export_safety_checks())(
+        rows, PARAMETERS
+    )
+    assert harness.launches(exported.mlir_module()) == harness.LINEAR
+    assert_same(exported.call(X, PARAMETERS), gradient(X, PARAMETERS), 0.01)
+
+
+@small_layers
+def test_without_the_kernels_the_layer_runs_apart_and_the_report_says_so():
+    with jax.default_device(jax.devices("cpu")[0]):
+        (call,) = bn.fuse(unit).report(X, PARAMETERS).calls
+        assert check(unit, X, PARAMETERS) == {}
+    assert call.before == ("bias",)
+    assert call.notes[0] == "the layer before it runs apart: it runs on NVIDIA GPUs, not on cpu"
+
+
+def large(inputs=64, channels=256, rows=100_000, dtype=BF16):
+    shapes = (rows, inputs), (inputs, channels)
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+def layer_and_norm(x, weights, **options):
+    return relu(bn.batch_norm_training(jnp.dot(x, weights, **options))[0])
+
+
+def read_twice(x, weights):
+    z = x @ weights
+    return bn.batch_norm_training(z)[0], z
+
+
+@pytest.mark.parametrize(
+    ("function", "args", "settings", "reason"),
+    [
+        (layer_and_norm, large(256, 64), {}, "too little to pay"),
+        (layer_and_norm, large(rows=100), {}, "too few to pay"),
+        (layer_and_norm, large(12), {}, "not multiples of 8"),
+        (layer_and_norm, large(512, 2048), {}, "more than 256 inputs"),
+        (layer_and_norm, large(dtype="f4"), {}, "not float32"),
+        (layer_and_norm, large(), {"implementation": "cudnn"}, "implementation is 'cudnn'"),
+        (layer_and_norm, large(), {"mode": "persistent"}, "on cuDNN"),
+        (read_twice, large(), {}, "read elsewhere"),
+        (functools.partial(layer_and_norm, precision="BF16_BF16_BF16"), large(), {}, "algorithm"),
+        (
+            functools.partial(layer_and_norm, preferred_element_type="f4"),
+            large(),
+            {},
+            "differ in type",
+        ),
+    ],
+)
+def test_the_report_says_why_a_layer_stays(function, args, settings, reason):
+    with bn.config.override(**settings):
+        (call,) = bn.fuse(function).report(*args).calls
+    assert call.before == ()
+    assert call.notes[0].startswith("the layer before it stays") and reason in call.notes[0]
+
+
+@pytest.mark.extension
+def test_the_layers_result_is_neither_written_nor_kept():
+    x, weights = large()
+    dy = jax.ShapeDtypeStruct((x.shape[0], 256), BF16)
+
+    def step(x, weights, dy):
+        y, pullback = jax.vjp(bn.fuse(layer_and_norm), x, weights)
+        assert max(leaf.size for leaf in jax.tree.leaves(pullback)) == x.size
+        return y, pullback(dy)
+
+    program = Program(step, x, weights, dy)
+    assert (program.launches, program.others(weights.size)) == (harness.LINEAR, {})
+
+
+@pytest.mark.parametrize(
+    ("layouts", "image", "window", "strides", "padding"),
+    [
+        (("NHWC", "HWIO", "NHWC"), (2, 16, 16, 3), (7, 7, 3, 8), (2, 2), [(3, 3), (3, 3)]),
+        (("NCHW", "OIHW", "NCHW"), (2, 1, 11, 14), (8, 1, 3, 5), (2, 3), "SAME"),
+        (("CHWN", "IHWO", "HNCW"), (4, 12, 9, 2), (4, 3, 4, 8), (4, 1), [(-1, 0), (0, 2)]),
+        (("NWC", "WIO", "NWC"), (2, 12, 2), (3, 2, 8), (2,), "VALID"),
+    ],
+)
+def test_space_to_depth_is_the_same_convolution(layouts, image, window, strides, padding):
+    def original(x, weights):
+        options = {"dimension_numbers": layouts, "precision": "highest"}
+        return lax.conv_general_dilated(x, weights, strides, padding, **options)
+
+    x, weights = normal(0, image), normal(1, window)
+    if padding == "VALID":
+        x[:, -1] = np.nan  # No window reaches it.
+    (eqn,) = jax.make_jaxpr(original)(x, weights).eqns
+    rewritten = functools.partial(space_to_depth.convolve, params=eqn.params)
+    assert_same(*(jax.jit(with_gradients(f))(x, weights) for f in (rewritten, original)))
+
+
+def stem(x, weights):
+    z = lax.conv_general_dilated(
+        x, weights, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    return silu(bn.batch_norm_training(z)[0])
+
+
+def test_a_stem_is_rewritten_for_nvidia_gpus_alone():
+    args = normal(0, (4, 16, 16, 3), BF16), normal(1, (7, 7, 3, 16), BF16)
+    check(stem, *args)
+    traced = jax.jit(with_gradients(bn.fuse(stem))).trace(*args)
+    for platform in "cuda", "cpu":
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert bool(re.search("convolution.*16x4x4x16xbf16", text)) == (platform == "cuda")
+    with jax.default_device(jax.devices("cpu")[0]):
+        (call,) = bn.fuse(stem).report(*args).calls
+    assert call.before == () and "only on NVIDIA GPUs" in call.notes[0]
