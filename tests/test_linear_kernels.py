@@ -138,7 +138,7 @@ def test_float32_beside_bfloat16(inputs, epilogue):
         (
             (300, 64, 256),
             {"multiprocessors": 1, "shared_bytes": 80 << 10},
-            {"stages=1", "many_strips"},
+            {"stages=2", "many_strips"},
         ),
         ((200, 256, 264), {"multiprocessors": 2, "shared_bytes": 99 << 10}, {"slices", "ring"}),
     ],

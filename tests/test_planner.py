@@ -1,6 +1,7 @@
 """Launch planning, on the CPU: each element is covered once, within the device's limits."""
 
 import ctypes
+import itertools
 import math
 import random
 
@@ -87,7 +88,7 @@ def test_every_width_that_the_linear_kernels_accept_has_a_plan(device):
     has_plans.restype = ctypes.c_bool
     call, rng = Call(norm_of((1,), "bfloat16", None, False, 0, "")), random.Random(device)
     for inputs in range(8, cuda_linear.MOST_INPUTS + 1, 8):
-        for channels in (8, 24, 248, 256, 264, 8 * rng.randrange(1, 512), 1 << 16):
+        for channels in (8, 24, 160, 192, 224, 256, 264, 8 * rng.randrange(1, 512), 1 << 16):
             rows = rng.choice((1, 1000, 2**33))
             shapes = {"x": (rows, inputs), "weights": (inputs, channels)}
             arrays = {n: jax.ShapeDtypeStruct(shape, "bfloat16") for n, shape in shapes.items()}
@@ -95,5 +96,7 @@ def test_every_width_that_the_linear_kernels_accept_has_a_plan(device):
             workspaces = (ctypes.c_int64 * 2)(
                 *(cuda_linear.workspace_bytes(p, problem) for p in ("moments", "gradient_sums"))
             )
-            sizes = ctypes.c_int64(rows), inputs, channels, cuda_linear.fits_one_block(problem)
-            assert has_plans(*sizes, *DEVICES[device], workspaces), shapes
+            for planes, gated in itertools.product(range(1, 5), (False, True)):
+                direct = cuda_linear.fits_one_block(problem, planes, not gated)
+                sizes = ctypes.c_int64(rows), inputs, channels, planes, gated, direct
+                assert has_plans(*sizes, *DEVICES[device], workspaces), sizes

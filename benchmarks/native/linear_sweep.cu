@@ -12,7 +12,7 @@ using namespace bn::harness;
 
 namespace {
 
-constexpr double kSlowestRatio = 3;
+constexpr double kSlowestRatio = 1.7;
 
 bool Sweep(const std::string& label, const LinearCase& c, cudaStream_t stream) {
   const DeviceLimits device = CurrentDevice();

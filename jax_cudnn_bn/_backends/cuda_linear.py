@@ -22,7 +22,7 @@ PRIVATE = ("products", "direct")
 
 # What fits the shared memory of every supported card: at all, and with all channels in one block.
 MOST_INPUTS = 256
-_MOST_FOR_ONE_BLOCK = 64, 256
+_MOST_FOR_ONE_BLOCK = {"inputs": 64, "channels": 256, "elements": 160 * 256}
 # Each block leaves partial sums in the workspace. A smaller one would only mean fewer blocks.
 _BLOCKS = 320
 _MOST_WORKSPACE_BYTES = 20 << 20
@@ -54,9 +54,16 @@ def workspace_bytes(pass_: Pass, problem: Problem) -> int:
     return max(part, min(_BLOCKS * part, _MOST_WORKSPACE_BYTES))
 
 
-def fits_one_block(problem: Problem) -> bool:
-    """Whether the pass over dy can also multiply by the transposed weights."""
-    return all(np.less_equal(_widths(problem), _MOST_FOR_ONE_BLOCK))
+def fits_one_block(problem: Problem, planes: int, repeats_product: bool) -> bool:
+    """Whether the pass over dy can also multiply by the transposed weights.
+
+    It then holds them once or twice, and 32 rows of each tensor that it reads. `planes` counts
+    those, and the float32 ones twice.
+    """
+    inputs, channels = _widths(problem)
+    rows = -(-inputs // 32) * 32 * (1 + repeats_product) + 32 * planes
+    sizes = {"inputs": inputs, "channels": channels, "elements": rows * -(-channels // 32) * 32}
+    return all(sizes[name] <= most for name, most in _MOST_FOR_ONE_BLOCK.items())
 
 
 def run(pass_: Pass, problem: Problem, arrays: Arrays) -> Arrays:
@@ -83,7 +90,9 @@ def _gradient_sums(problem: Problem, arrays: Arrays, primals: tuple[str, ...]) -
     # The gain can be folded into the weights, if their type has the range for it.
     is_stored = (stores_dz or not changes_dy) and not problem.has_mixed_types
     folds_gain = is_stored and problem.branch_shape is None and problem.dtype == jnp.bfloat16
-    extra = ("direct",) if fits_one_block(problem) else () if folds_gain else ("scaled",)
+    planes = sum(a.dtype.itemsize // 2 for a in only(arrays, "dy", "dcopy", "residual").values())
+    fits = fits_one_block(problem, planes, norm.activation is not None and "gate" not in arrays)
+    extra = ("direct",) if fits else () if folds_gain else ("scaled",)
 
     given = only(arrays, *primals, "dy", "dcopy", "gate", "residual")
     names = ("dresidual",) * stores_dz + extra + (*SUMS, "products")

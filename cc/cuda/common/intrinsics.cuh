@@ -29,6 +29,8 @@ BN_DEVICE char* SharedMemory() {
 }
 
 BN_DEVICE void SyncBlock() { __syncthreads(); }
+// The same, for warps that reach it from different places in the code.
+BN_DEVICE void SyncRoles() { asm volatile("barrier.sync 0;" ::: "memory"); }
 BN_DEVICE bool AnyInBlock(bool value) { return __syncthreads_or(value); }
 
 // This and `Poll` are only for a cooperative launch, which guarantees that all blocks are resident.
@@ -51,6 +53,12 @@ BN_DEVICE void Poll(Attempt succeeds) {
 BN_DEVICE uint32_t SwapInWarp(uint32_t value, int distance) {
   return __shfl_xor_sync(~0u, value, distance);
 }
+
+// Tells the compiler that the whole warp, which must call this, has the same value.
+BN_DEVICE int SameInWarp(int value) { return __shfl_sync(~0u, value, 0); }
+
+// Keeps the compiler from working the value out again in every loop. The whole warp must call it.
+BN_DEVICE int KeptInRegister(int value) { return __shfl_sync(~0u, value, threadIdx.x); }
 
 // Tells L2 whether data will be read again.
 class CachePolicy {

@@ -8,7 +8,7 @@ namespace bn::cuda::linear {
 // These walk the rows.
 Kernel MomentsKernel(DataType type, int bands);
 Kernel NormaliseKernel(DataType type);
-Kernel SumsKernel(DataType type, int strips);
+Kernel SumsKernel(DataType type);
 Kernel CorrectKernel(DataType type);
 
 // These work on what the others leave, and have a fixed size of block.

@@ -44,6 +44,7 @@ Work WorkOf(Pass pass, const Problem& problem, const Buffers& b, Workspace works
     work.gated = b.gate != nullptr;
     work.repeats_product = !work.gated && problem.activation.index != kIndexOf<None>;
     work.direct = b.direct != nullptr;
+    work.scaled = b.scaled != nullptr;
   }
   return work;
 }
@@ -60,7 +61,7 @@ void Enqueue(Pass pass, const Problem& problem, const Buffers& buffers, Workspac
   } else if (pass == Pass::kNormalise) {
     Launch(NormaliseKernel(type), p, plan.grid(), stream);
   } else if (pass == Pass::kSums) {
-    Launch(SumsKernel(type, plan.strips), p, plan.grid(), stream);
+    Launch(SumsKernel(type), p, plan.grid(), stream);
     const int columns = problem.channels + problem.inputs + 1;
     Launch(MergeSumsKernel(type), p, {columns, kSmallThreads, kSmallThreads * kPacketBytes},
            stream);
@@ -81,10 +82,9 @@ void LoadKernels() {
   const std::lock_guard lock(mutex);
   if (loaded.count(device.ordinal) != 0) return;
   for (const DataType type : {DataType::kFloat16, DataType::kBFloat16}) {
-    for (const Kernel kernel :
-         {MomentsKernel(type, 2), MomentsKernel(type, 4), MergeMomentsKernel(),
-          NormaliseKernel(type), SumsKernel(type, 1), SumsKernel(type, kMostStrips),
-          MergeSumsKernel(type), AlgebraKernel(type), CorrectKernel(type)}) {
+    for (const Kernel kernel : {MomentsKernel(type, 2), MomentsKernel(type, 4),
+                                MergeMomentsKernel(), NormaliseKernel(type), SumsKernel(type),
+                                MergeSumsKernel(type), AlgebraKernel(type), CorrectKernel(type)}) {
       LoadKernel(kernel, device);
     }
   }

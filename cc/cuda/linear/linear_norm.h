@@ -59,7 +59,7 @@ struct Buffers {
   void* dz;
   void* scaled;  // Optional: g times the gain.
   void* direct;  // The same times the transposed weights: dx, but for the statistics. Optional as a
-                 // result, where it needs at most 64 inputs and 256 channels.
+                 // result, where all channels must fit one block.
   float* dscale;
   float* dbias;
   float* products;

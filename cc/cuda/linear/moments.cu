@@ -4,6 +4,8 @@
 // weights take the difference of similar inputs, and this is right for any data.
 #include "cuda/common/summaries.cuh"
 #include "cuda/linear/kernels.cuh"
+#include "cuda/linear/ring.cuh"
+#include "cuda/linear/slice.cuh"
 
 namespace bn::cuda::linear {
 namespace {
@@ -13,39 +15,41 @@ BN_KERNEL(kMostWarps* kWarpThreads)
 void LinearMoments(BN_PARAMETER Parameters p) {
   const Plan& plan = p.plan;
   const Seat seat(plan);
+  const InputShare inputs(p);
+  Ring ring(plan, seat, inputs);
+  AppendOnes<Type>(p);
+  LoadWeights(p, seat);
+  const Multiplier multiplier(plan, seat);
   Lanes<Type, Moments> moments{};
   int count = 0;  // The warp's.
 
-  const auto accumulate = [&](int stage, int64_t, int rows) BN_INLINE {
-    const int left = rows - seat.warp_row;
-    if (left <= 0) return;
-    Results<kBands> z;
-    Multiply<Type>(plan, seat, stage, seat.warp_row, 0, z);
-    const int own_rows = left < kBands * kBandRows ? left : kBands * kBandRows;
-    if (count == 0) {
-      // The mean of a warp's first rows is close enough to that of all its rows, whatever the data.
-      Lanes<Type> sum{};
-      Unrolled<2 * kBands>([&](int i) { AddTo(sum, z.template At<Type>(i)); });
-      ForEachLane<Type>(
-          [&](int lane) { moments[lane].shift = SumOverQuads(sum[lane]) / own_rows; });
+  ring.ForEachTile(plan, seat, inputs, [&](const Tile& tile) BN_INLINE {
+    constexpr int kRows = kBands * kBandRows;
+    int left = tile.Rows(plan) - seat.warp_row;
+#pragma unroll 1
+    for (int band = 0; band < plan.bands && left > 0; band += kBands, left -= kRows) {
+      const Results<kBands> z = multiplier.Product<Type, kBands>(tile.stage(), band);
+      const int rows = left < kRows ? left : kRows;
+      if (count == 0) {
+        // The mean of a warp's first rows is close enough to that of all, whatever the data.
+        Lanes<Type> sum{};
+        Unrolled<2 * kBands>([&](int i) { AddTo(sum, z.template At<Type>(i)); });
+        ForEachLane<Type>([&](int lane) { moments[lane].shift = SumOverQuads(sum[lane]) / rows; });
+      }
+      count += rows;
+      const auto add = [&](int i) {
+        const Lanes<Type> values = z.template At<Type>(i);
+        ForEachLane<Type>([&](int lane) { moments[lane].Add(values[lane]); });
+      };
+      if (rows == kRows) {
+        Unrolled<2 * kBands>(add);
+        continue;
+      }
+      Unrolled<2 * kBands>([&](int i) {
+        if (seat.row - seat.warp_row + 8 * i < rows) add(i);
+      });
     }
-    count += own_rows;
-    const auto add = [&](int i) {
-      const Lanes<Type> values = z.template At<Type>(i);
-      ForEachLane<Type>([&](int lane) { moments[lane].Add(values[lane]); });
-    };
-    if (own_rows == kBands * kBandRows) return Unrolled<2 * kBands>(add);
-    Unrolled<2 * kBands>([&](int i) {
-      if (seat.row + 8 * i < rows) add(i);
-    });
-  };
-  ForEachTile<false>(
-      p, seat, [&](int stage, int64_t first, int rows) { FetchInputs(p, stage, first, rows); },
-      [&] {
-        AppendOnes<Type>(p);
-        LoadWeights(p, seat);
-      },
-      accumulate);
+  });
 
   SyncBlock();
   Moments* const table = &SharedAt<Moments>(0);

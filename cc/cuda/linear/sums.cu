@@ -1,5 +1,9 @@
-// The one pass over dy. It takes dy through the activation, and multiplies the result with x.
+// The one pass over dy.
+//
+// The warps that own bands take dy through the activation, which gives g. Other warps multiply the
+// previous tile's g with x meanwhile. Apart, neither kind runs out of registers.
 #include "cuda/common/elementwise.cuh"
+#include "cuda/linear/direct.cuh"
 #include "cuda/linear/kernels.cuh"
 #include "cuda/linear/products.cuh"
 
@@ -15,33 +19,41 @@ using Epilogues =
 
 // One of a thread's packets in a tile. No other thread touches it until it holds g.
 struct Place {
-  BN_DEVICE Place(const Parameters& p, const Seat& seat, int stage, int64_t first_row, int rows,
-                  int index)
-      : plan(p.plan),
-        stage(stage),
-        row(seat.row + 8 * index),
-        offset(row * plan.slice_pitch + seat.column * kElementBytes),
-        gate(stage + plan.gate_words + (row * plan.slice_columns + seat.column) / 2),
-        element((first_row + row) * p.problem.channels + seat.channel),
-        inside(row < rows && seat.channel < p.problem.channels) {}
+  BN_DEVICE Place(const Parameters& p, const Seat& seat, const Tile& tile)
+      : p(p),
+        row(tile.FirstRow(p.plan) + seat.row),
+        element(row * p.problem.channels + seat.channel),
+        slot(tile.stage() + p.plan.first_plane + seat.row * p.plan.slice_pitch +
+             seat.column * kElementBytes),
+        gate(tile.stage() + p.plan.gate_words + ThreadIndex() * sizeof(uint32_t)),
+        rows_left(seat.channel < p.problem.channels ? tile.Rows(p.plan) - seat.row : 0) {}
 
+  BN_DEVICE void ToNext() {
+    row += 8;
+    element += 8 * p.problem.channels;
+    slot += 8 * p.plan.slice_pitch;
+    gate += p.plan.band_warps * kWarpThreads * sizeof(uint32_t);
+    rows_left -= 8;
+  }
+
+  BN_DEVICE bool IsInside() const { return rows_left > 0; }
   BN_DEVICE Packet* In(int plane) const {
-    return &SharedAt<Packet>(stage + plan.first_plane + plane * plan.plane_bytes + offset);
+    return &SharedAt<Packet>(slot + plane * p.plan.plane_bytes);
   }
 
   BN_DEVICE void Fetch(const void* tensor, bool wide, int plane) const {
     const char* source = static_cast<const char*>(tensor) + element * (wide ? 4 : 2);
-    StartPacketCopy(In(plane), source, CachePolicy::Drop(), inside);
-    if (wide) StartPacketCopy(In(plane + 1), source + kPacketBytes, CachePolicy::Drop(), inside);
+    StartPacketCopy(In(plane), source, CachePolicy::Drop(), IsInside());
+    if (wide)
+      StartPacketCopy(In(plane + 1), source + kPacketBytes, CachePolicy::Drop(), IsInside());
   }
 
-  const Plan& plan;
-  int stage;
-  int row;
-  int offset;
-  int gate;
+  const Parameters& p;
+  int64_t row;
   int64_t element;
-  bool inside;
+  int slot;
+  int gate;
+  int rows_left;
 };
 
 // The tensor beside dy is the second cotangent or the residual.
@@ -50,142 +62,178 @@ BN_DEVICE bool OtherIsWide(const Epilogue& e) {
 }
 BN_DEVICE int OtherPlane(const Epilogue& e) { return 1 + e.Has(E::kWideY); }
 
-BN_DEVICE void FetchCotangents(const Parameters& p, const Seat& seat, const Epilogue& epilogue,
-                               int stage, int64_t first_row, int rows) {
+BN_DEVICE void FetchCotangents(const Parameters& p, const Epilogue& epilogue, Place place) {
   const Buffers& buffers = p.buffers;
-#pragma unroll 2
-  for (int index = 0; index < 2 * p.plan.bands; ++index) {
-    const Place place(p, seat, stage, first_row, rows, index);
-    place.Fetch(buffers.dy, epilogue.Has(E::kWideY), 0);
-    if (epilogue.Has(E::kCopy | E::kResidual)) {
-      place.Fetch(epilogue.Has(E::kCopy) ? buffers.second_dy : buffers.residual,
-                  OtherIsWide(epilogue), OtherPlane(epilogue));
-    }
-    if (epilogue.Has(E::kGate)) {
-      FetchWordAround(buffers.gate, p.problem.rows * p.problem.channels / 8, place.element >> 3,
-                      &SharedAt<uint32_t>(place.gate), CachePolicy::Keep(), place.inside);
-    }
+#pragma unroll 1
+  for (int band = 0; band < p.plan.bands; ++band) {
+    Unrolled<2>([&](int) BN_INLINE {
+      place.Fetch(buffers.dy, epilogue.Has(E::kWideY), 0);
+      if (epilogue.Has(E::kCopy | E::kResidual)) {
+        place.Fetch(epilogue.Has(E::kCopy) ? buffers.second_dy : buffers.residual,
+                    OtherIsWide(epilogue), OtherPlane(epilogue));
+      }
+      if (epilogue.Has(E::kGate)) {
+        FetchWordAround(buffers.gate, p.plan.gate_bytes, place.element >> 3,
+                        &SharedAt<uint32_t>(place.gate), CachePolicy::Keep(), place.IsInside());
+      }
+      place.ToNext();
+    });
   }
 }
 
-// Turns one band of dy into g, in place, and adds it to `sums`.
+// Turns the thread's packets of dy into g, in place, and adds them to `sums`.
 template <typename Type, typename Tag>
-BN_DEVICE void PullBackBand(const Parameters& p, const Seat& seat, const Epilogue& epilogue,
-                            int stage, int64_t first_row, int rows, int band, Lanes<Type>& sums) {
+BN_DEVICE void PullBack(const Parameters& p, const Epilogue& epilogue, const Multiplier& multiplier,
+                        const Lanes<Type, Affine>& affine, int stage, Place place,
+                        Lanes<Type>& sums) {
   const Buffers& buffers = p.buffers;
   const Activator<typename Tag::Activations> activator{epilogue.activation,
                                                        p.problem.activation.parameter};
   const bool repeats_product = !epilogue.Has(E::kGate) && !activator.IsNone();
-  Results<1> product;
-  if (repeats_product)
-    Multiply<Type>(p.plan, seat, stage, seat.warp_row + band * kBandRows, 0, product);
-  const Lanes<Type, Affine> affine = AffineOf<Type>(p.plan, seat);
-
-  Unrolled<2>([&](int half) BN_INLINE {
-    const Place place(p, seat, stage, first_row, rows, 2 * band + half);
-    const auto other = [&] {
-      const int plane = OtherPlane(epilogue);
-      return Widen<Type>(OtherIsWide(epilogue), place.In(plane), place.In(plane + 1));
-    };
-    const BranchWord branch =
-        epilogue.Has(E::kBranch) && place.inside ? buffers.branch[first_row + place.row] : 0;
-    Lanes<Type> dz = Widen<Type>(epilogue.Has(E::kWideY), place.In(0), place.In(1));
-    if (epilogue.Has(E::kCopy)) AddTo(dz, other());
-    if (epilogue.Has(E::kGate)) {
-      activator.PullBack(SharedAt<uint32_t>(place.gate) >> (place.element & 31), dz);
-    } else if (repeats_product) {
-      Lanes<Type> z = product.template At<Type>(half);
-      ForEachLane<Type>([&](int lane) { z[lane] = affine[lane](z[lane]); });
-      if (epilogue.Has(E::kBranch)) ScaleBranch(branch, z);
-      if (epilogue.Has(E::kResidual)) AddTo(z, other());
-      activator.PullBack(z, dz);
-    }
-    if (epilogue.Has(E::kDz)) {
-      StoreLanes(buffers.dz, place.element, epilogue.Has(E::kWideResidual), dz, CachePolicy::Keep(),
-                 place.inside);
-    }
-    if (epilogue.Has(E::kBranch)) ScaleBranch(branch, dz);
-
+#pragma unroll 1
+  for (int band = 0; band < p.plan.bands; ++band) {
+    Results<1> product;
+    if (repeats_product) product = multiplier.Product<Type, 1>(stage, band);
+    // The two packets go step by step together, so that each hides the other's latency.
+    Place places[] = {place, place};
+    places[1].ToNext();
+    Packet rounded[2];
+    Unrolled<2>([&](int half) BN_INLINE {
+      const Place& at = places[half];
+      const auto other = [&] {
+        const int plane = OtherPlane(epilogue);
+        return Widen<Type>(OtherIsWide(epilogue), at.In(plane), at.In(plane + 1));
+      };
+      const BranchWord branch =
+          epilogue.Has(E::kBranch) && at.IsInside() ? buffers.branch[at.row] : 0;
+      Lanes<Type> dz = Widen<Type>(epilogue.Has(E::kWideY), at.In(0), at.In(1));
+      if (epilogue.Has(E::kCopy)) AddTo(dz, other());
+      if (epilogue.Has(E::kGate)) {
+        activator.PullBack(SharedAt<uint32_t>(at.gate) >> (at.element & 31), dz);
+      } else if (repeats_product) {
+        Lanes<Type> z = product.template At<Type>(half);
+        ForEachLane<Type>([&](int lane) { z[lane] = affine[lane](z[lane]); });
+        if (epilogue.Has(E::kBranch)) ScaleBranch(branch, z);
+        if (epilogue.Has(E::kResidual)) AddTo(z, other());
+        activator.PullBack(z, dz);
+      }
+      if (epilogue.Has(E::kDz)) {
+        StoreLanes(buffers.dz, at.element, epilogue.Has(E::kWideResidual), dz, CachePolicy::Keep(),
+                   at.IsInside());
+      }
+      if (epilogue.Has(E::kBranch)) ScaleBranch(branch, dz);
+      rounded[half] = Narrow(dz);
+      // All ones inside. As a select, this would become a branch around the work above.
+      const uint32_t mask = -at.rows_left >> 31;
+      for (uint32_t& word : rounded[half].words) word &= mask;
+    });
     // The sums must be those of the rounded values, which the products see.
-    const Packet rounded = place.inside ? Narrow(dz) : Packet{};
-    *place.In(0) = rounded;
-    Lanes<Type> g = Widen<Type>(rounded);
-    AddTo(sums, g);
-    if (!buffers.direct && !buffers.scaled) return;
-    ForEachLane<Type>([&](int lane) { g[lane] *= affine[lane].gain; });
-    if (buffers.direct) {
-      SharedAt<Packet>(p.plan.scaled + place.offset) = Narrow(g);
-    } else {
-      StoreLanes(buffers.scaled, place.element, false, g, CachePolicy::Keep(), place.inside);
+    Unrolled<2>([&](int half) {
+      *places[half].In(0) = rounded[half];
+      AddTo(sums, Widen<Type>(rounded[half]));
+    });
+    if (p.plan.writes_scaled) {
+      Unrolled<2>([&](int half) {
+        Lanes<Type> g = Widen<Type>(rounded[half]);
+        ForEachLane<Type>([&](int lane) { g[lane] *= affine[lane].gain; });
+        StoreLanes(buffers.scaled, places[half].element, false, g, CachePolicy::Keep(),
+                   places[half].IsInside());
+      });
     }
-  });
+    Unrolled<2>([&](int) { place.ToNext(); });
+  }
 }
 
-template <typename Type, int kStrips>
+// What all warps do between two tiles, and with the same barriers: `finish(tile)` has all of a
+// tile's g, and `start(tile)` may refill the stage that was finished last or the one before.
+template <typename Shift, typename Finish, typename Start>
+BN_DEVICE void KeepInStep(const Plan& plan, const Seat& seat, bool shifts, Shift shift,
+                          Finish finish, Start start) {
+  Tile previous;
+#pragma unroll 1
+  for (Tile tile(plan, seat);; tile.ToNext(plan)) {
+    Ring::AwaitOldest(plan);
+    SyncRoles();
+    if (previous.Exists(plan)) {
+      if (shifts) {
+        shift(previous);
+        SyncRoles();
+      }
+      finish(previous);
+    }
+    if (!tile.Exists(plan)) return;
+    if (!plan.overlaps) SyncRoles();
+    start(tile);
+    previous = tile;
+  }
+}
+
+template <typename Type>
 BN_KERNEL(kMostWarps* kWarpThreads)
 void LinearSums(BN_PARAMETER Parameters p) {
   const Plan& plan = p.plan;
   const Seat seat(plan);
   const Epilogue actual = Possible<Type>(p.epilogue);
-  const bool has_packets = seat.row_warp < plan.row_warps;
-  Lanes<Type> sums{};
-  WarpProducts<Type, kStrips> products(p, seat);
-  bool shifts = false;
-
-  const auto fetch = [&](int stage, int64_t first_row, int rows) BN_INLINE {
-    FetchInputs(p, stage, first_row, rows);
-    if (has_packets) FetchCotangents(p, seat, actual, stage, first_row, rows);
+  const bool owns_bands = seat.warp < plan.band_warps;
+  const InputShare inputs(p);
+  const auto fetch = [&](const Epilogue& epilogue, const Tile& tile) BN_INLINE {
+    inputs(tile);
+    FetchCotangents(p, epilogue, Place(p, seat, tile));
   };
-  const auto prepare = [&] {
-    ShareAffine(p, seat);
-    AppendOnes<Type>(p);
-    if (plan.scaled > plan.weights) LoadWeights(p, seat);
-    shifts = ChooseShift<Type>(p);
-  };
-  const auto use = [&](int stage, int64_t first_row, int rows) BN_INLINE {
-    if (has_packets) {
-      Specialise<AllActivations>(actual, Epilogues{},
-                                 [&](const Epilogue& epilogue, auto tag) BN_INLINE {
-#pragma unroll 1
-                                   for (int band = 0; band < plan.bands; ++band) {
-                                     PullBackBand<Type, decltype(tag)>(p, seat, epilogue, stage,
-                                                                       first_row, rows, band, sums);
-                                   }
-                                 });
-    }
-    SyncBlock();
-    if (shifts) SubtractShift<Type>(p, stage, rows);
-    products.Add(stage);
-    if (p.buffers.direct) WriteDirectTerm<Type>(p, first_row, rows);
-  };
-  ForEachTile<false>(p, seat, fetch, prepare, use);
-
-  const Products layout{p.problem.inputs, p.problem.channels};
-  float* const part = static_cast<float*>(p.workspace) + seat.row_block * layout.size();
-  products.Store(part);
-  SyncBlock();
-  float* const table = &SharedAt<float>(0);
-  ForEachLane<Type>([&](int lane) {
-    const float sum = SumOverQuads(sums[lane]);
-    if (has_packets && LaneIndex() < 4)
-      table[seat.row_warp * plan.slice_columns + seat.column + lane] = sum;
+  Ring ring(plan, seat, [&](const Tile& tile) BN_INLINE {
+    if (owns_bands) fetch(actual, tile);
   });
-  SyncBlock();
-  const int channel = seat.slice * plan.slice_columns + ThreadIndex();
+  ShareAffine(p, seat);
+  AppendOnes<Type>(p);
+  if (plan.scaled > plan.weights) LoadWeights(p, seat);
+  const bool shifts = ChooseShift<Type>(p);
+  const float unit = plan.direct_parts ? LoadScaledWeights<Type>(p, seat) : 1;
+  float* const table = &SharedAt<float>(plan.sums);
+
+  if (owns_bands) {
+    const Multiplier multiplier(plan, seat);
+    const Lanes<Type, Affine> affine = AffineAt<Type>(plan, seat.column);
+    Lanes<Type> sums{};
+    const auto shift = [&](const Tile& tile) BN_INLINE { SubtractShift<Type>(plan, inputs, tile); };
+    const auto finish = [&](const Tile& tile) BN_INLINE {
+      const float known_unit = std::is_same_v<Type, Float16> ? unit : 1;
+      if (plan.direct_inputs == 16) WriteDirectTerm<Type, 1>(p, seat, tile, known_unit);
+      if (plan.direct_inputs == 32) WriteDirectTerm<Type, 2>(p, seat, tile, known_unit);
+    };
+    Specialise<AllActivations>(actual, Epilogues{}, [&](const Epilogue& e, auto tag) BN_INLINE {
+      KeepInStep(plan, seat, shifts, shift, finish, [&](const Tile& tile) BN_INLINE {
+        ring.FetchNext(plan, [&](const Tile& next) BN_INLINE { fetch(e, next); });
+        PullBack<Type, decltype(tag)>(p, e, multiplier, affine, tile.stage(), Place(p, seat, tile),
+                                      sums);
+      });
+    });
+    ForEachLane<Type>([&](int lane) {
+      const float sum = SumOverQuads(sums[lane]);
+      if (LaneIndex() < 4) table[seat.row_warp * plan.slice_columns + seat.column + lane] = sum;
+    });
+  } else {
+    SumProducts<Type>(p, Strips(plan, seat), [&](auto multiply) BN_INLINE {
+      const auto nothing = [](const Tile&) {};
+      KeepInStep(plan, seat, shifts, nothing, multiply, nothing);
+    });
+  }
+
+  SyncRoles();
+  const Seat end(plan);
+  const int channel = end.slice * plan.slice_columns + ThreadIndex();
   if (ThreadIndex() >= plan.slice_columns || channel >= p.problem.channels) return;
   float total = 0;
   for (int warp = 0; warp < plan.row_warps; ++warp)
     total += table[warp * plan.slice_columns + ThreadIndex()];
+  const Products layout{p.problem.inputs, p.problem.channels};
+  float* const part = static_cast<float*>(p.workspace) + end.row_block * layout.size();
   part[layout.cotangent_sums() + channel] = total;
 }
 
 }  // namespace
 
-Kernel SumsKernel(DataType type, int strips) {
-  return WithHalfType(type, [&](auto element) -> Kernel {
-    using Type = decltype(element);
-    return strips <= 2 ? LinearSums<Type, 2> : LinearSums<Type, kMostStrips>;
-  });
+Kernel SumsKernel(DataType type) {
+  return WithHalfType(type, [](auto element) -> Kernel { return LinearSums<decltype(element)>; });
 }
 
 }  // namespace bn::cuda::linear

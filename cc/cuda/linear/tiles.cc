@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 #include <tuple>
+#include <utility>
 
 #include "error.h"
 
@@ -11,7 +12,9 @@ namespace bn::cuda::linear {
 namespace {
 
 constexpr int kReservedPerBlock = 1024;
-constexpr int kMostStages = 4;
+constexpr int kMostAhead = 3;
+constexpr int kMostStripWarps = 6;
+constexpr int64_t kMostTiles = 1 << 30;
 
 int RoundUp(int value, int multiple) { return CeilDiv(value, multiple) * multiple; }
 
@@ -21,40 +24,70 @@ int64_t PartBytes(const Work& work) {
   return work.pass == Pass::kSums ? Products{work.inputs, work.columns}.size() * sizeof(float) : 0;
 }
 
+int InputWarps(const Work& work) { return CeilDiv(work.inputs, kWarpColumns); }
+
 bool DivideProducts(const Work& work, Plan& plan) {
-  plan.input_warps = CeilDiv(plan.depth, kWarpColumns);
-  plan.strip_warps = plan.warps / plan.input_warps;
+  plan.input_warps = InputWarps(work);
+  const int strip_warps = (plan.warps - plan.band_warps) / plan.input_warps;
   // A packet of ones follows the inputs.
-  const int all_gram_strips = CeilDiv(work.inputs + kLanes, kStripColumns);
+  plan.all_gram_strips = CeilDiv(work.inputs + kLanes, kStripColumns);
   const int own_strips = plan.slice_columns / kStripColumns;
-  const int room = kMostStrips * plan.strip_warps - own_strips;
+  const int room = kMostStrips * strip_warps - own_strips;
   if (room <= 0) return false;
   // Few channels leave too few slices for x's strips, so some lie past the last channel.
-  if (plan.column_warps == 1) plan.slices = std::max(plan.slices, CeilDiv(all_gram_strips, room));
-  plan.gram_strips = CeilDiv(all_gram_strips, plan.slices);
-  plan.strips = CeilDiv(own_strips + plan.gram_strips, plan.strip_warps);
-  return plan.gram_strips <= room && !(work.direct && plan.slices > 1);
+  if (plan.column_warps == 1)
+    plan.slices = std::max(plan.slices, CeilDiv(plan.all_gram_strips, room));
+  plan.gram_strips = CeilDiv(plan.all_gram_strips, plan.slices);
+  plan.strips = CeilDiv(own_strips + plan.gram_strips, strip_warps);
+
+  plan.overlaps = plan.stages > 2;
+  plan.ahead -= plan.overlaps;
+  plan.writes_scaled = work.scaled;
+  plan.gate_bytes = work.rows * work.columns / 8;
+  if (work.direct) {
+    plan.direct_inputs = work.inputs <= 16 ? 16 : 32;
+    plan.direct_parts = CeilDiv(work.inputs, plan.direct_inputs);
+  }
+  return plan.gram_strips <= room && (!work.direct || (plan.slices == 1 && plan.direct_parts <= 2));
 }
 
 void LayOut(const Work& work, Plan& plan) {
+  constexpr int kWordBytes = 4;
   plan.x_pitch = plan.depth * kElementBytes + kPacketBytes;
   plan.slice_pitch = plan.slice_columns * kElementBytes + kPacketBytes;
   plan.first_plane = plan.tile_rows * plan.x_pitch;
   plan.plane_bytes = plan.tile_rows * plan.slice_pitch;
   plan.gate_words = plan.first_plane + work.planes * plan.plane_bytes;
   const int packets = plan.tile_rows * plan.slice_columns / kLanes;
-  plan.stage_bytes = plan.gate_words + work.gated * packets * static_cast<int>(sizeof(uint32_t));
+  plan.stage_bytes = plan.gate_words + work.gated * packets * kWordBytes;
+  plan.last_stage = (plan.stages - 1) * plan.stage_bytes;
 
+  const auto append = [&](int bytes) { return std::exchange(plan.bytes, plan.bytes + bytes); };
+  // At the end, the warps merge their moments where the stages were.
+  const int summaries = plan.row_warps * plan.slice_columns;
+  append(std::max(plan.stages * plan.stage_bytes, summaries * kPacketBytes));
   // The correction multiplies by two matrices, which add up to one of higher precision.
-  const bool multiplies = work.pass != Pass::kSums || work.repeats_product || work.direct;
-  const int matrices = work.pass == Pass::kCorrect ? 2 : multiplies;
-  // At the end, the warps merge their summaries where the stages were.
-  plan.weights =
-      std::max(plan.stages * plan.stage_bytes, plan.row_warps * plan.slice_columns * kPacketBytes);
-  plan.scaled = plan.weights + matrices * plan.depth * plan.slice_pitch;
-  plan.table = plan.scaled + work.direct * plan.plane_bytes;
-  // Three floats for each column, one for each input, and one for each warp.
-  plan.bytes = plan.table + (3 * plan.slice_columns + plan.depth + kMostWarps) * sizeof(float);
+  const int matrices =
+      work.pass == Pass::kCorrect ? 2 : work.pass != Pass::kSums || work.repeats_product;
+  plan.weights = append(matrices * plan.depth * plan.slice_pitch);
+  plan.scaled = append(plan.direct_parts * plan.direct_inputs * plan.slice_pitch);
+  plan.affine = append(3 * plan.slice_columns * kWordBytes);
+  plan.shifts = append(plan.depth * kWordBytes);
+  plan.sums = append(summaries * kWordBytes);
+  plan.maxima = append(kMostWarps * kWordBytes);
+}
+
+// Calls `visit(row_warps, warps)` for some ways to use at most `most` warps.
+template <typename Visit>
+void ForEachTeam(const Work& work, int column_warps, int most, Visit visit) {
+  const int input_warps = work.pass == Pass::kSums ? InputWarps(work) : 0;
+  for (int strip_warps = 1; strip_warps <= (input_warps ? kMostStripWarps : 1); ++strip_warps) {
+    const int others = input_warps * strip_warps;
+    for (int row_warps = (most - others) / column_warps; row_warps > 0;
+         row_warps = row_warps * 2 / 3) {
+      visit(row_warps, column_warps * row_warps + others);
+    }
+  }
 }
 
 }  // namespace
@@ -63,12 +96,18 @@ std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
                              const Geometry& geometry) {
   Plan plan{};
   static_cast<Geometry&>(plan) = geometry;
-  plan.depth = RoundUp(work.inputs, 16);
+  plan.depth = RoundUp(work.inputs, kStepInputs);
+  plan.band_warps = geometry.column_warps * geometry.row_warps;
   plan.tile_rows = geometry.row_warps * geometry.bands * kBandRows;
   plan.slice_columns = geometry.column_warps * kWarpColumns;
   plan.slices = CeilDiv(work.columns, plan.slice_columns);
-  plan.tiles = CeilDiv(work.rows, plan.tile_rows);
+  const int64_t tiles = CeilDiv(work.rows, plan.tile_rows);
+  plan.tiles = static_cast<int>(tiles);
+  plan.last_rows = static_cast<int>(work.rows - (tiles - 1) * plan.tile_rows);
+  plan.ahead = geometry.stages - 1;
   plan.input_packets = Divisor(work.inputs / kLanes);
+  plan.input_rows = plan.band_warps * kWarpThreads / plan.input_packets.value();
+  if (tiles > kMostTiles || plan.input_rows == 0) return std::nullopt;
   if (work.pass == Pass::kSums && !DivideProducts(work, plan)) return std::nullopt;
   LayOut(work, plan);
   if ((plan.bytes + kReservedPerBlock) * geometry.resident >
@@ -79,34 +118,29 @@ std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
   int64_t row_blocks = std::max(1, device.multiprocessors * geometry.resident / plan.slices);
   if (PartBytes(work) > 0)
     row_blocks = std::min(row_blocks, work.workspace_bytes / PartBytes(work));
-  plan.row_blocks = static_cast<int>(std::min(row_blocks, plan.tiles));
+  plan.row_blocks = static_cast<int>(std::min(row_blocks, tiles));
+  const bool goes_back = work.pass == Pass::kNormalise || work.pass == Pass::kCorrect;
+  plan.tile_step = goes_back ? -plan.row_blocks : plan.row_blocks;
   return plan.row_blocks > 0 ? std::optional(plan) : std::nullopt;
 }
 
 std::vector<Plan> CandidatePlans(const Work& work, const DeviceLimits& device) {
   const int all_columns = CeilDiv(work.columns, kWarpColumns);
-  const auto band_choices = work.pass == Pass::kSums      ? std::vector{1, 2, 4}
-                            : work.pass == Pass::kMoments ? std::vector{2, 4}
-                                                          : std::vector{2};
+  const bool is_sums = work.pass == Pass::kSums;
   std::vector<Plan> plans;
   for (int column_warps = 1; column_warps <= std::min(all_columns, kMostWarps); ++column_warps) {
     // A narrower slice would do, with no more of them.
     if (CeilDiv(all_columns, CeilDiv(all_columns, column_warps)) < column_warps) continue;
-    for (int resident = 1; resident * column_warps <= kMostWarps && resident <= 4; resident *= 2) {
-      for (int row_warps = kMostWarps / resident / column_warps; row_warps > 0;
-           row_warps = row_warps * 2 / 3) {
-        const int warps =
-            work.pass == Pass::kSums ? kMostWarps / resident : column_warps * row_warps;
-        for (const int bands : band_choices) {
-          // A single stage overlaps nothing, and is a last resort.
-          const size_t before = plans.size();
-          for (int stages = kMostStages; stages > (plans.size() > before); --stages) {
+    for (int resident = 1; resident <= 4; resident *= 2) {
+      ForEachTeam(work, column_warps, kMostWarps / resident, [&](int row_warps, int warps) {
+        for (const int bands : is_sums ? std::vector{1, 2, 3, 4, 8} : std::vector{2, 4, 8, 16}) {
+          for (int stages = 2; stages <= kMostAhead + 1 + is_sums; ++stages) {
             const auto plan =
                 MakePlan(work, device, {column_warps, row_warps, bands, warps, stages, resident});
             if (plan) plans.push_back(*plan);
           }
         }
-      }
+      });
     }
   }
   return plans;
@@ -116,7 +150,7 @@ Plan ChoosePlan(const Work& work, const DeviceLimits& device) {
   constexpr size_t kMostRemembered = 4096;
   const auto key = std::make_tuple(
       work.pass, work.rows, work.inputs, work.columns, work.tensors, work.activation_cost,
-      work.workspace_bytes, work.planes, work.gated, work.repeats_product, work.direct,
+      work.workspace_bytes, work.planes, work.gated, work.repeats_product, work.direct, work.scaled,
       device.multiprocessors, device.shared_bytes, device.bytes_per_microsecond);
   static std::mutex mutex;
   static std::map<std::decay_t<decltype(key)>, Plan> chosen;

@@ -20,9 +20,11 @@ inline constexpr int kBandRows = 16;
 inline constexpr int kElementBytes = 2;
 inline constexpr int kLanes = kPacketBytes / kElementBytes;
 
-// In the sums, a warp also holds the products of 32 inputs with a few *strips* of 16 columns.
+inline constexpr int kStepInputs = 16;
+
+// In the sums, further warps each hold the products of 32 inputs with a few *strips* of 16 columns.
 inline constexpr int kStripColumns = 16;
-inline constexpr int kMostStrips = 4;
+inline constexpr int kMostStrips = 6;
 
 enum class Pass { kMoments, kNormalise, kSums, kCorrect };
 
@@ -40,6 +42,7 @@ struct Work {
   bool gated = false;
   bool repeats_product = false;
   bool direct = false;
+  bool scaled = false;
 };
 
 // The free choices of a plan.
@@ -54,31 +57,45 @@ struct Geometry {
 
 struct Plan : Geometry {
   int depth;  // The inputs, rounded up to whole steps of a product.
+  int band_warps;
   int tile_rows;
+  int last_rows;
   int slice_columns;
   int slices;
   int row_blocks;
-  int64_t tiles;
+  int tiles;
+  int tile_step;  // Negative to start at the end of x, which the previous pass left in L2.
+  int ahead;      // Tiles under way.
   Divisor input_packets;
+  int input_rows;  // That the warps with bands fetch at once.
 
   // Rows are an odd number of packets apart, so that any eight lie in different banks.
   int x_pitch;
   int slice_pitch;
 
   // For the sums.
-  int input_warps;  // Warps with different inputs.
-  int strip_warps;  // Warps with the same inputs and different strips.
-  int gram_strips;  // Each slice's share of the strips that come from x itself.
-  int strips;       // The most that a warp holds.
+  bool overlaps;        // Whether a stage is spare for the products, so that they need no turn.
+  int input_warps;      // Warps with different inputs.
+  int all_gram_strips;  // The strips that come from x itself,
+  int gram_strips;      // and each slice's share.
+  int strips;           // The most that a warp holds.
+  int direct_inputs;    // That a warp takes at once,
+  int direct_parts;     // and how often. Both are 0 without the direct term.
+  bool writes_scaled;
+  int64_t gate_bytes;
 
   // Byte offsets. The stages start at zero, and each with its tile of x.
   int first_plane;
   int plane_bytes;
   int gate_words;
   int stage_bytes;
+  int last_stage;
   int weights;
   int scaled;
-  int table;
+  int affine;
+  int shifts;
+  int sums;
+  int maxima;
   int bytes;
 
   Grid grid() const { return {slices * row_blocks, warps * kWarpThreads, bytes}; }

@@ -28,6 +28,10 @@ using emulator::ThreadIndex;
 
 inline int LaneOfThread() { return ThreadIndex() % kWarpThreads; }
 
+inline void SyncRoles() { SyncBlock(); }
+inline int KeptInRegister(int value) { return value; }
+inline int SameInWarp(int value) { return value; }
+
 inline uint32_t SwapInWarp(uint32_t value, int distance) {
   return emulator::ShareInWarp({value})[LaneOfThread() ^ distance][0];
 }
@@ -197,7 +201,7 @@ auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->plan), std
   std::string words = "linear stages=" + std::to_string(p->plan.stages);
   if (p->plan.slices > 1) words += " slices";
   if (p->plan.tiles > int64_t{p->plan.row_blocks} * p->plan.stages) words += " ring";
-  if (p->plan.strips > 2) words += " many_strips";
+  if (p->plan.strips > 4) words += " many_strips";
   return words;
 }
 inline std::string Mechanisms(const void*, const Grid&) { return "tiny"; }
