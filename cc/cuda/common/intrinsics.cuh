@@ -85,6 +85,13 @@ BN_DEVICE uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// ptxas 13.0 emits an illegal instruction for a copy with a cache policy, if it finds a uniform
+// term in the shared address. This hides the terms, and clears only the block's rank in its
+// cluster: 0.
+BN_DEVICE uint32_t WholeSharedAddress(const void* pointer) {
+  return SharedAddress(pointer) & 0xffffff;
+}
+
 // These copies take no registers and no L1 space, of which little is left beside shared memory.
 // Like the stores below they do nothing unless `enabled`, which as a branch would keep the compiler
 // from overlapping the work on neighbouring packets.
@@ -93,7 +100,7 @@ BN_DEVICE void StartPacketCopy(void* shared, const void* global, CachePolicy pol
       "{.reg .pred p; setp.ne.b32 p, %3, 0;"
       "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;}"
       :
-      : "r"(SharedAddress(shared)), "l"(global), "l"(policy.bits), "r"(int{enabled})
+      : "r"(WholeSharedAddress(shared)), "l"(global), "l"(policy.bits), "r"(int{enabled})
       : "memory");
 }
 
@@ -110,7 +117,7 @@ BN_DEVICE void StartWordCopy(Word* shared, const void* global, CachePolicy polic
       "{.reg .pred p; setp.ne.b32 p, %3, 0;"
       "@p cp.async.ca.shared.global.L2::cache_hint [%0], [%1], %4, %2;}"
       :
-      : "r"(SharedAddress(shared)), "l"(global), "l"(policy.bits), "r"(int{enabled}),
+      : "r"(WholeSharedAddress(shared)), "l"(global), "l"(policy.bits), "r"(int{enabled}),
         "n"(sizeof(Word))
       : "memory");
 }
