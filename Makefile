@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 ARGS ?=
+JOBS ?= logical
 BIN := .venv/bin
 
 # The compute capability of the first NVIDIA GPU, such as 90, or nothing.
@@ -15,13 +16,16 @@ CUDA_EXTRA := $(if $(GPU),$(comma)cuda13)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cc cmake -type f)
 NATIVE_SOURCES := $(shell find cc tests benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format clean
+.PHONY: demo test quick lint format clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/train_digits.py $(ARGS)
 
 test: .venv/ready
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+
+quick: .venv/ready
+	$(BIN)/python -m pytest -n $(JOBS) --quick $(ARGS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -19,7 +19,7 @@ from jax import lax
 import jax_cudnn_bn as bn
 from benchmarks import timing
 from benchmarks.ops.report import table
-from jax_cudnn_bn._routing import linear_rule, stem_rule
+from jax_cudnn_bn._routing import convolution_rules, linear_rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,7 @@ def measure(pattern: str, layers: list[Layer]) -> list[list[str]]:
     programs: dict[Any, Callable[[], Any]] = {}
     with (
         mock.patch.object(linear_rule, "_why_it_does_not_pay", return_value=None),
-        mock.patch.object(stem_rule, "refusal", return_value=None),
+        mock.patch.object(convolution_rules, "stem_refusal", return_value=None),
     ):
         for layer in layers:
             make = jax.jit(functools.partial(operands, layer)).lower()

@@ -246,7 +246,10 @@ def evaluate(jaxpr: Any, constants: Sequence[Any]) -> list[Any]:
     that can tell, so whatever may hold one gets a `jax.Array` again.
     """
     values = dict(zip(jaxpr.constvars, constants, strict=True))
-    last_used = _core.last_used(jaxpr)
+    # Outside `jit`, a value that is kept holds its memory.
+    uses = [(atom, eqn) for eqn in jaxpr.eqns for atom in eqn.invars]
+    uses += [(atom, None) for atom in jaxpr.outvars]
+    last_readers = {id(atom): eqn for atom, eqn in uses}
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
@@ -260,7 +263,9 @@ def evaluate(jaxpr: Any, constants: Sequence[Any]) -> list[Any]:
             results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
         results = results if eqn.primitive.multiple_results else [results]
         values.update(zip(eqn.outvars, results, strict=True))
-        _core.clean_up_dead_vars(eqn, values, last_used)
+        for atom in eqn.invars:
+            if last_readers[id(atom)] is eqn and not isinstance(atom, Literal):
+                values.pop(atom, None)
     return list(map(read, jaxpr.outvars))
 
 

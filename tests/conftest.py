@@ -5,6 +5,8 @@ import os
 
 # Test workers and their subprocesses share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Tuning convolutions would take most of the time on a GPU, and speed is not tested.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 
 import jax
 import pytest
@@ -21,12 +23,22 @@ if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests without a GPU")
+    parser.addoption("--quick", action="store_true", help="one case of each fast test")
     parser.addoption("--property-cases", type=int, default=30, help="random cases per backend")
     parser.addoption("--random-programs", type=int, default=60, help="programs given to fuse")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "extension: needs the native extension, but no GPU")
+    config.addinivalue_line("markers", "slow: left out by --quick")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        first = {(item.path, item.originalname): item for item in reversed(items)}
+        kept = {item for item in first.values() if not item.get_closest_marker("slow")}
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
 
 
 def pytest_runtest_setup(item):
@@ -91,7 +103,6 @@ def all_backends():
 @pytest.fixture
 def any_layer_pays(monkeypatch):
     """Lets the linear kernels take layers that are too small or too narrow to gain from them."""
-    monkeypatch.setattr(linear_rule, "LEAST_WIDENING", 0)
-    monkeypatch.setattr(linear_rule, "LEAST_ELEMENTS", 0)
+    monkeypatch.setattr(linear_rule, "_why_it_does_not_pay", lambda problem: None)
     with emulator.limits(shared_bytes=99 << 10):
         yield

@@ -56,7 +56,8 @@ class Program:
             jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device)
         )
         types = jax.tree.map(lambda array: placed(array.shape, array.dtype), args)
-        self.text = jax.jit(function, **jit_options).lower(*types).compile().as_text()
+        lowered = jax.jit(function, **jit_options).lower(*types)
+        self.text = lowered.compile({"xla_gpu_autotune_level": 0}).as_text()
         self.launches = harness.launches(self.text)
         self._entry = self.text[self.text.index("\nENTRY ") :]
 

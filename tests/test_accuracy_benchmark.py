@@ -2,7 +2,11 @@
 
 import json
 
+import pytest
+
 from benchmarks import accuracy
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_shows_flaxs_cancellation_and_that_we_have_none(tmp_path, capsys):

@@ -6,6 +6,8 @@ import pytest
 
 from tests import harness
 
+pytestmark = pytest.mark.slow
+
 
 def start(script, *arguments, platforms="cpu"):
     environment = {"PYTHONPATH": str(harness.ROOT), "JAX_PLATFORMS": platforms}

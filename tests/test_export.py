@@ -10,7 +10,9 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_bn as bn
 from tests import harness
-from tests.programs import stored_export
+from tests.half_precision import assert_as_accurate, widened
+from tests.layer_cases import with_gradients
+from tests.programs import stored_export, stored_surroundings
 from tests.reference import operands, ours, plain, step
 
 ROWS = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 5, 16"), np.float32)
@@ -96,3 +98,14 @@ def test_a_stored_program_still_runs(kernels):
     outcome = harness.run(exported.call, *args)
     assert outcome.launches == harness.FUSED | harness.SPLIT
     harness.assert_close(outcome.result, jax.jit(stored_export.all_six_kernels(plain))(*args))
+
+
+def test_a_stored_program_with_the_linear_and_version_2_calls_still_runs(kernels, any_layer_pays):
+    exported = jax.export.deserialize(bytearray(stored_surroundings.PATH.read_bytes()))
+    args = stored_surroundings.arguments()
+    outcome = harness.run(exported.call, *args)
+    assert outcome.launches == harness.LINEAR | harness.FUSED
+    assert "cuda_forward_v2" in outcome.text and "cuda_backward_v2" in outcome.text
+    with bn.config.override(implementation="xla"), jax.default_matmul_precision("highest"):
+        plain = jax.jit(with_gradients(stored_surroundings.two_units))
+        assert_as_accurate(outcome.result, plain(*args), plain(*widened(args)))

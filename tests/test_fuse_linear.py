@@ -1,51 +1,26 @@
-"""`fuse` takes in the linear layer before a norm, and rewrites the convolution of an image."""
+"""`fuse` takes in the linear layer before a norm."""
 
 import functools
-import re
 
 import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from jax import lax
 from jax.nn import relu, silu
 
 import jax_cudnn_bn as bn
 import jax_cudnn_bn.equinox
-from jax_cudnn_bn._primitives import space_to_depth
+from jax_cudnn_bn._routing import linear_rule
 from jax_cudnn_bn.linen import BatchNorm
 from tests import harness, schemes
 from tests.gpu_compiler import Program
+from tests.half_precision import BF16, assert_as_accurate, check, widened
 from tests.layer_cases import assert_same, normal, perturbed, with_gradients
 
-BF16 = jnp.bfloat16
 X, WEIGHTS = normal(0, (8, 5, 16), BF16), (normal(1, (16, 24)) / 7).astype(BF16)
 PARAMETERS = WEIGHTS, normal(2, 24), normal(3, 24), normal(4, 24, BF16)
 small_layers = pytest.mark.usefixtures("any_layer_pays")
-
-
-def assert_as_accurate(fused, unfused, exact):
-    """Within twice the unfused error, or one rounding, of the result in float32."""
-    leaves = (jax.tree.leaves(jax.device_get(tree)) for tree in (fused, unfused, exact))
-    for index, (got, plain, wanted) in enumerate(zip(*leaves, strict=True)):
-        assert (got.shape, got.dtype) == (plain.shape, plain.dtype)
-        error, allowed = (np.linalg.norm(a.astype(np.float64) - wanted) for a in (got, plain))
-        assert error <= 2 * allowed + 2**-8 * np.linalg.norm(wanted), f"leaf {index}"
-
-
-def widened(tree):
-    return jax.tree.map(lambda a: a.astype(np.float32) if a.dtype == BF16 else a, tree)
-
-
-def check(function, *args, transform=with_gradients):
-    """Returns the launches of the fused program."""
-    outcome = harness.run(transform(bn.fuse(function)), *args)
-    with jax.default_matmul_precision("highest"):
-        exact = jax.jit(transform(function))(*widened(args))
-    assert_as_accurate(outcome.result, jax.jit(transform(function))(*args), exact)
-    return outcome.launches
 
 
 def unit(x, parameters, axis_name=None, **layer_options):
@@ -196,7 +171,8 @@ def read_twice(x, weights):
 @pytest.mark.parametrize(
     ("function", "args", "settings", "reason"),
     [
-        (layer_and_norm, large(256, 64), {}, "too little to pay"),
+        (layer_and_norm, large(64, 64), {}, "too little to pay"),
+        (layer_and_norm, large(256, 512), {}, "slower with more than 128 inputs"),
         (layer_and_norm, large(rows=100), {}, "too few to pay"),
         (layer_and_norm, large(12), {}, "not multiples of 8"),
         (layer_and_norm, large(512, 2048), {}, "more than 256 inputs"),
@@ -234,42 +210,32 @@ def test_the_layers_result_is_neither_written_nor_kept():
     assert (program.launches, program.others(weights.size)) == (harness.LINEAR, {})
 
 
-@pytest.mark.parametrize(
-    ("layouts", "image", "window", "strides", "padding"),
-    [
-        (("NHWC", "HWIO", "NHWC"), (2, 16, 16, 3), (7, 7, 3, 8), (2, 2), [(3, 3), (3, 3)]),
-        (("NCHW", "OIHW", "NCHW"), (2, 1, 11, 14), (8, 1, 3, 5), (2, 3), "SAME"),
-        (("CHWN", "IHWO", "HNCW"), (4, 12, 9, 2), (4, 3, 4, 8), (4, 1), [(-1, 0), (0, 2)]),
-        (("NWC", "WIO", "NWC"), (2, 12, 2), (3, 2, 8), (2,), "VALID"),
-    ],
-)
-def test_space_to_depth_is_the_same_convolution(layouts, image, window, strides, padding):
-    def original(x, weights):
-        options = {"dimension_numbers": layouts, "precision": "highest"}
-        return lax.conv_general_dilated(x, weights, strides, padding, **options)
+@pytest.mark.extension
+def test_where_the_kernels_are_slower_backward_repeats_a_widening_layer(kernels):
+    x, dy = (jax.ShapeDtypeStruct((101, 14, 14, width), BF16) for width in (256, 1024))
+    weights = large(256, 1024)[1]
+    (call,) = bn.fuse(layer_and_norm).report(x, weights).calls
+    assert call.before == () and "again backward to save memory" in call.notes[0]
 
-    x, weights = normal(0, image), normal(1, window)
-    if padding == "VALID":
-        x[:, -1] = np.nan  # No window reaches it.
-    (eqn,) = jax.make_jaxpr(original)(x, weights).eqns
-    rewritten = functools.partial(space_to_depth.convolve, params=eqn.params)
-    assert_same(*(jax.jit(with_gradients(f))(x, weights) for f in (rewritten, original)))
+    def step(x, weights, dy):
+        y, pullback = jax.vjp(bn.fuse(layer_and_norm), x, weights)
+        assert max(leaf.size for leaf in jax.tree.leaves(pullback)) == x.size
+        return y, pullback(dy)
+
+    program = Program(step, x, weights, dy)
+    assert (program.launches, program.others(dy.size)) == (harness.FUSED, {"custom-call": 2})
 
 
-def stem(x, weights):
-    z = lax.conv_general_dilated(
-        x, weights, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+@pytest.mark.parametrize("scheme", schemes.ALL)
+def test_a_repeated_layer_is_right_under_every_scheme(host_kernels, monkeypatch, scheme):
+    monkeypatch.setattr(linear_rule, "_LEAST_REPEATED_WIDENING", 0)
+    monkeypatch.setattr(linear_rule, "_LEAST_REPEATED_BYTES", 0)
+    x = normal(0, (8, 40, 16), BF16)
+    assert "again backward" in bn.fuse(unit).report(x, PARAMETERS).calls[0].notes[0]
+    outcome = schemes.run(scheme, unit, x, PARAMETERS, bn.fuse)
+    assert all(size <= WEIGHTS.size for _, size in outcome.collectives)
+    unfused, exact = (
+        schemes.run(scheme, unit, *args).result
+        for args in [(x, PARAMETERS), widened((x, PARAMETERS))]
     )
-    return silu(bn.batch_norm_training(z)[0])
-
-
-def test_a_stem_is_rewritten_for_nvidia_gpus_alone():
-    args = normal(0, (4, 16, 16, 3), BF16), normal(1, (7, 7, 3, 16), BF16)
-    check(stem, *args)
-    traced = jax.jit(with_gradients(bn.fuse(stem))).trace(*args)
-    for platform in "cuda", "cpu":
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert bool(re.search("convolution.*16x4x4x16xbf16", text)) == (platform == "cuda")
-    with jax.default_device(jax.devices("cpu")[0]):
-        (call,) = bn.fuse(stem).report(*args).calls
-    assert call.before == () and "only on NVIDIA GPUs" in call.notes[0]
+    assert_as_accurate(outcome.result, unfused, exact)

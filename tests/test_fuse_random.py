@@ -25,6 +25,16 @@ def kernels_on_every_device():
         yield
 
 
+@pytest.fixture(autouse=True)
+def convolutions_rewritten_on_every_device(monkeypatch):
+    choose = jax.lax.platform_dependent
+
+    def like_cuda(*args, **branches):
+        return choose(*args, **({"cpu": branches["cuda"]} if "cuda" in branches else {}) | branches)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", like_cuda)
+
+
 def test_results_and_gradients_stay_the_same(first_seed):
     for seed in range(first_seed, first_seed + _PER_TEST):
         Program(seed).check()
@@ -35,7 +45,8 @@ def test_results_and_gradients_stay_the_same(first_seed):
 def test_the_programs_meet_every_pattern():
     calls = [call for seed in range(200) for call in Program(seed).report().calls]
     taken = {name for call in calls for name in (*call.before, *call.absorbed)}
-    if any("rewritten only on NVIDIA GPUs" in note for call in calls for note in call.notes):
-        taken.add("stem")
+    notes = " ".join(note for call in calls for note in call.notes)
+    phrases = {"stem": "rewritten only on NVIDIA GPUs", "padding": "padded evenly"}
+    taken |= {name for name, phrase in phrases.items() if phrase in notes}
     assert taken == {*patterns.NAMES, *(known.name for known in KNOWN)} - {"activation", "readers"}
     assert 0.2 < sum(bool(call.absorbed) for call in calls) / len(calls) < 0.8

@@ -273,8 +273,9 @@ def test_auto_leaves_to_xla_only_what_it_can_fuse(host_kernels, activation, expe
     assert harness.launches(lowered.as_text()) == expected
 
 
-def halve(y, padding):
-    weights = normal(4, (3, 3, 8, 8))
+def halve(y, padding, channels=16):
+    """Where it keeps y's 8 channels, `fuse` would rather pad it evenly."""
+    weights = normal(4, (3, 3, 8, channels))
     layouts = ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(y, weights, (2, 2), padding, dimension_numbers=layouts)
 
@@ -286,6 +287,7 @@ PADDED = {"cuda_moments": 1, "cuda_backward": 1}
     ("residual", "reader", "expected"),
     [
         (False, lambda y: halve(y, "SAME"), PADDED),
+        (False, lambda y: halve(y, "SAME", 8), harness.FUSED),
         (False, lambda y: jnp.pad(y, 1), PADDED),
         (False, lambda y: halve(y, ((1, 1), (1, 1))), harness.FUSED),
         (False, lambda y: (halve(y, "SAME"), y), harness.FUSED),
@@ -294,7 +296,7 @@ PADDED = {"cuda_moments": 1, "cuda_backward": 1}
         (True, lambda y: y.mean((1, 2)), {"cuda_moments": 1}),
         (False, lambda y: (y.mean((1, 2)), y), harness.FUSED),
     ],
-    ids=["uneven", "pad", "even", "kept", "add uneven", "mean", "add mean", "mean kept"],
+    ids=["uneven", "evened", "pad", "even", "kept", "add uneven", "mean", "add mean", "mean kept"],
 )
 def test_xla_normalises_where_it_pads_or_sums_the_result(host_kernels, residual, reader, expected):
     def function(x, shortcut):

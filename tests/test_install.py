@@ -15,6 +15,8 @@ from jax_cudnn_bn import __main__ as self_check
 from jax_cudnn_bn._backends import extension, xla
 from tests import harness
 
+pytestmark = pytest.mark.slow
+
 PACKAGE = importlib.resources.files("jax_cudnn_bn")
 
 

@@ -6,6 +6,8 @@ from benchmarks import timing
 from benchmarks.ops import cases, report, run, steps
 from benchmarks.timing import Event
 
+pytestmark = pytest.mark.slow
+
 CASE = cases.Case((4, 3, 3, 8), residual=True)
 
 

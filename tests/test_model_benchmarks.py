@@ -10,6 +10,8 @@ from benchmarks.models import results
 from benchmarks.models.case import Case, Data
 from tests.fuse_cases import traced_calls
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("name", "activations", "residuals"),

@@ -12,6 +12,8 @@ from tests import emulator, harness
 from tests.programs.sharded_step import ARGS
 from tests.reference import plain, step
 
+pytestmark = pytest.mark.slow
+
 
 def start(*arguments, **environment):
     emulator.register()  # Builds it here, outside the subprocesses' time limit.

@@ -14,6 +14,8 @@ import jax_cudnn_bn as bn
 from tests import emulator, harness, mock_cudnn
 from tests.cases import Case
 
+pytestmark = pytest.mark.slow
+
 THREADS = 8
 CASES = [
     Case((16, 14, 14, 64), dtype="bfloat16", activation="relu", residual="bfloat16"),

@@ -12,8 +12,13 @@ def project(axis: int, x: jax.Array, weights: jax.Array) -> jax.Array:
     return jnp.moveaxis(lax.dot_general(rows, weights, contraction, "highest"), -1, axis)
 
 
-def gradients(
-    axis: int, x: jax.Array, weights: jax.Array, cotangent: jax.Array
-) -> dict[str, jax.Array]:
-    dx, dweights = jax.vjp(lambda *operands: project(axis, *operands), x, weights)[1](cotangent)
-    return {"dx": dx, "dweights": dweights}
+def convolve(axis: int, x: jax.Array, weights: jax.Array) -> jax.Array:
+    """The same in half precision, on cuDNN. For a dot's weight gradient, XLA may copy its input."""
+    spatial = x.ndim - 2
+    if not 1 <= spatial <= 3:
+        return project(axis, x, weights)
+    layout = (0, x.ndim - 1, *range(1, x.ndim - 1))
+    layouts = lax.ConvDimensionNumbers(layout, (x.ndim - 1, spatial, *range(spatial)), layout)
+    rows, window = jnp.moveaxis(x, axis, -1), lax.expand_dims(weights, range(spatial))
+    result = lax.conv_general_dilated(rows, window, (1,) * spatial, "VALID", None, None, layouts)
+    return jnp.moveaxis(result, -1, axis)

@@ -76,7 +76,8 @@ class Finding:
         passes = tuple((step.pass_, step.backend) for step in steps)
         before = self.entry.before
         if steps and steps[0].layer_refusal:
-            notes.insert(0, f"the layer before it runs apart: {steps[0].layer_refusal}")
+            again = ", and again backward to save memory" if steps[0].repeats_layer else ""
+            notes.insert(0, f"the layer before it runs apart{again}: {steps[0].layer_refusal}")
             before = tuple(name for name in before if name != "linear")
         if "stem" in before and platform != "cuda":
             notes.insert(0, "the convolution before it is rewritten only on NVIDIA GPUs")

@@ -16,7 +16,7 @@ class FusedCall:
       reason: why no more moved. None when the call ends in an activation or a pool.
       before: what moved into it, or was rewritten, from before the norm.
       passes: each pass of the call and of its gradient, with the backend that will run it.
-      notes: why the layer before the norm stayed, or a pass is not on this package's kernels.
+      notes: what became of the layers around the norm, and why a pass is not on our kernels.
     """
 
     name: str

@@ -1,6 +1,7 @@
 """One batch norm in a graph, and what it has taken in so far."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -33,7 +34,7 @@ class Unit:
     Attributes:
       before, absorbed: what moved into the call, from before the norm and from after it.
       reason: why no more moved from after it.
-      notes: why something before it stayed where it was.
+      notes: what became of the layers around it.
       is_pooled: whether the call has given way to its statistics and a formula.
     """
 
@@ -130,6 +131,16 @@ class Unit:
             return results | {"y": match.path.follow(results["y"]).astype(final)}
 
         self.replace(match.all_nodes, build, operands, {"y": match.result})
+
+    def rewrite_for_nvidia(self, node: Node, rewritten: Callable[..., jax.Array]) -> None:
+        """Computes a neighbour's one result another way, and on other platforms as before."""
+        eqn = node.eqn
+        original = functools.partial(eqn.primitive.bind, **eqn.params)
+
+        def either(*operands: jax.Array) -> list[jax.Array]:
+            return [lax.platform_dependent(*operands, cuda=rewritten, default=original)]
+
+        self.graph.retrace([node], either, eqn.invars, eqn.outvars)
 
     def set_call(self, call: Call) -> None:
         """For a change that leaves the operands and results as they are."""

@@ -162,7 +162,11 @@ def _with_layer_apart(operation: Operation, batch: _Batch, call: Call, named: bo
     results = _map(norm.WITHOUT_LAYER[operation], batch.without("weights") | product, call, named)
     if "dx" not in results.arrays:
         return results
-    gradients = functools.partial(linear.gradients, axis)
+
+    def gradients(x: jax.Array, weights: jax.Array, cotangent: jax.Array) -> Arrays:
+        pullback = jax.vjp(functools.partial(linear.project, axis), x, weights)[1]
+        return dict(zip(("dx", "dweights"), pullback(cotangent), strict=True))
+
     return results | (batch | results).apply(gradients, "x", "weights", "dx")
 
 

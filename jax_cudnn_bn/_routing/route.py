@@ -31,12 +31,18 @@ class Site:
 
 
 class Step(NamedTuple):
-    """With a `layer_refusal`, XLA runs the linear layer, and the problem is that of the norm."""
+    """One pass on one backend.
+
+    Attributes:
+      layer_refusal: why XLA runs the linear layer. The problem is then that of the norm.
+      repeats_layer: whether backward then runs it again, rather than keep its result.
+    """
 
     pass_: Pass
     problem: Problem
     choice: Choice
     layer_refusal: str | None = None
+    repeats_layer: bool = False
 
     @property
     def backend(self) -> str:
@@ -75,7 +81,8 @@ def route(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
 def _route_linear(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
     if reason := linear_rule.refusal(problem, site.platform):
         steps = route(pass_, problem.replace(inputs=None), site)
-        return [step._replace(layer_refusal=reason) for step in steps]
+        repeats = linear_rule.repeats_layer(problem, site.platform)
+        return [step._replace(layer_refusal=reason, repeats_layer=repeats) for step in steps]
     choice = Choice("cuda", dict.fromkeys(("cudnn", "xla"), "it cannot take in the layer"))
     return [
         Step(part, problem.bare(problem.dtype) if part == "moments" else problem, choice)

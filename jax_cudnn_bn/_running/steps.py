@@ -1,5 +1,7 @@
 """Runs a pass on one device: each of its steps, and the collectives between them."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -17,7 +19,7 @@ from jax_cudnn_bn._spec.problem import Problem
 def run(pass_: Pass, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
     steps = route(pass_, problem, site)
     if steps[0].layer_refusal:
-        results = _run_layer_apart(pass_, problem, site, arrays)
+        results = _run_layer_apart(pass_, problem, site, arrays, steps[0].repeats_layer)
     else:
         results = _run_steps(pass_, problem, site, steps, arrays)
     if "dweights" in results:
@@ -25,12 +27,20 @@ def run(pass_: Pass, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
     return results
 
 
-def _run_layer_apart(pass_: Pass, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
-    """Backward repeats the product, which XLA merges with forward's if both are in one program."""
-    layer = problem.norm.channel_axes[0], arrays["x"], arrays["weights"]
-    given = without(arrays, "weights") | {"x": linear.project(*layer)}
-    results = run(pass_, problem.replace(inputs=None), site, given)
-    return results | linear.gradients(*layer, results["dx"]) if "dx" in results else results
+def _run_layer_apart(
+    pass_: Pass, problem: Problem, site: Site, arrays: Arrays, repeats: bool
+) -> Arrays:
+    """Backward has its own product. Unless it `repeats`, XLA may merge that with forward's."""
+    if repeats and pass_ == "backward":
+        arrays = arrays | jax.lax.optimization_barrier(only(arrays, "x", "dy"))
+    layer = linear.convolve if repeats else linear.project
+    z, pullback = jax.vjp(
+        functools.partial(layer, problem.norm.channel_axes[0]), arrays["x"], arrays["weights"]
+    )
+    results = run(pass_, problem.replace(inputs=None), site, without(arrays, "weights") | {"x": z})
+    if "dx" in results:
+        results["dx"], results["dweights"] = pullback(results["dx"])
+    return results
 
 
 def _run_steps(

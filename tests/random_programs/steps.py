@@ -166,6 +166,8 @@ READERS = [
     lambda s: s.to(s.skip, _pooled(s.h.swapaxes(1, 2), (2, 3), (2, 1))),
     lambda s: s.to(s.skip, s.h.mean((1, 2))),
     lambda s: s.to(s.skip, jnp.pad(s.h, [(0, 0), (0, 1), (0, 1), (0, 0)])),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2)),
+    lambda s: s.to(s.skip, _convolved(s, s.h.swapaxes(1, 2), 5, 2, feature_group_count=CHANNELS)),
     lambda s: s.to(s.h, jnp.sin(s.h)),
     lambda s: s.to(s.h, s.h),
     lambda s: s.to(s.h, s.h.astype(s.dtype), jnp.sin(s.h.astype(s.dtype))),
@@ -174,6 +176,8 @@ READERS = [
     lambda s: s.to(s.skip, _pooled(s.h.swapaxes(2, 3))),
     lambda s: s.to(s.h, _pooled(s.h)),
     lambda s: s.to(s.skip, -_pooled(-s.h)),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2, [(1, 0), (-1, 2)])),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 3, 4, [(0, 1), (0, 1)], lhs_dilation=(2, 2))),
 ]
 
 BETWEEN = [

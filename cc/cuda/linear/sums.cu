@@ -144,16 +144,17 @@ BN_DEVICE void PullBack(const Parameters& p, const Epilogue& epilogue, const Mul
   }
 }
 
-// What all warps do between two tiles, and with the same barriers: `finish(tile)` has all of a
-// tile's g, and `start(tile)` may refill the stage that was finished last or the one before.
-template <typename Shift, typename Finish, typename Start>
-BN_DEVICE void KeepInStep(const Plan& plan, const Seat& seat, bool shifts, Shift shift,
-                          Finish finish, Start start) {
+// The steps that all warps take, with the same barriers. `fetch()` may refill the stage that was
+// finished last, and `finish(tile)` has all of the g that `start(tile)` made.
+template <typename Fetch, typename Start, typename Shift, typename Finish>
+BN_DEVICE void KeepInStep(const Plan& plan, const Seat& seat, bool shifts, Fetch fetch, Start start,
+                          Shift shift, Finish finish) {
   Tile previous;
 #pragma unroll 1
   for (Tile tile(plan, seat);; tile.ToNext(plan)) {
     Ring::AwaitOldest(plan);
     SyncRoles();
+    fetch();
     if (previous.Exists(plan)) {
       if (shifts) {
         shift(previous);
@@ -162,7 +163,11 @@ BN_DEVICE void KeepInStep(const Plan& plan, const Seat& seat, bool shifts, Shift
       finish(previous);
     }
     if (!tile.Exists(plan)) return;
-    if (!plan.overlaps) SyncRoles();
+    // With only two stages, it was this very tile that was fetched.
+    if (plan.ahead == 0) {
+      AwaitCopies<0>();
+      SyncRoles();
+    }
     start(tile);
     previous = tile;
   }
@@ -201,11 +206,14 @@ void LinearSums(BN_PARAMETER Parameters p) {
       if (plan.direct_inputs == 32) WriteDirectTerm<Type, 2>(p, seat, tile, known_unit);
     };
     Specialise<AllActivations>(actual, Epilogues{}, [&](const Epilogue& e, auto tag) BN_INLINE {
-      KeepInStep(plan, seat, shifts, shift, finish, [&](const Tile& tile) BN_INLINE {
-        ring.FetchNext(plan, [&](const Tile& next) BN_INLINE { fetch(e, next); });
-        PullBack<Type, decltype(tag)>(p, e, multiplier, affine, tile.stage(), Place(p, seat, tile),
-                                      sums);
-      });
+      const auto fetch_next = [&]() BN_INLINE {
+        ring.FetchNext(plan, [&](const Tile& tile) BN_INLINE { fetch(e, tile); });
+      };
+      const auto start = [&](const Tile& tile) BN_INLINE {
+        const Place place(p, seat, tile);
+        PullBack<Type, decltype(tag)>(p, e, multiplier, affine, tile.stage(), place, sums);
+      };
+      KeepInStep(plan, seat, shifts, fetch_next, start, shift, finish);
     });
     ForEachLane<Type>([&](int lane) {
       const float sum = SumOverQuads(sums[lane]);
@@ -213,8 +221,8 @@ void LinearSums(BN_PARAMETER Parameters p) {
     });
   } else {
     SumProducts<Type>(p, Strips(plan, seat), [&](auto multiply) BN_INLINE {
-      const auto nothing = [](const Tile&) {};
-      KeepInStep(plan, seat, shifts, nothing, multiply, nothing);
+      const auto nothing = [](auto...) {};
+      KeepInStep(plan, seat, shifts, nothing, nothing, nothing, multiply);
     });
   }
 

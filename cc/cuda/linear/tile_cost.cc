@@ -1,37 +1,61 @@
 // A model of a plan's running time, good for ranking the plans of one problem.
+//
+// The constants are fitted to what benchmarks/native/linear_sweep.cu measures on an H100.
 #include <algorithm>
 #include <cmath>
 
 #include "cuda/linear/tiles.h"
 
 namespace bn::cuda::linear {
+namespace {
+
+constexpr double kClocksPerMicrosecond = 1750;
+constexpr int kSchedulers = 4;
+
+// The issue slots that a warp with bands takes for one tile.
+double SlotsOfBands(const Work& work, const Plan& plan) {
+  const double steps = plan.depth / kStepInputs;
+  double band = 78.0 * work.tensors + 148 * (work.activation_cost - 1);
+  if (work.pass == Pass::kSums) {
+    band += 88 + 42 * steps * work.repeats_product +
+            53.0 * plan.direct_parts * plan.direct_inputs / kStepInputs;
+  } else {
+    band += 23 * steps * (work.pass == Pass::kCorrect ? 2 : 1) + 50 * (work.pass == Pass::kMoments);
+  }
+  return 130 + plan.bands * band + 13.0 * CeilDiv(plan.tile_rows, plan.input_rows);
+}
+
+// The longest of some times that overlap, but not perfectly.
+double Overlapped(double a, double b, double c = 0) {
+  return std::cbrt(a * a * a + b * b * b + c * c * c);
+}
+
+double ClocksPerTile(const Work& work, const Plan& plan, int waves) {
+  const double bands = SlotsOfBands(work, plan);
+  const double strips = 7.4 * plan.tile_rows / kBandRows * plan.strips;
+  const double slots = bands * CeilDiv(waves * plan.band_warps, kSchedulers) +
+                       strips * waves * (plan.warps - plan.band_warps) / kSchedulers;
+  // The warps of one block all want the same unit at the same time.
+  const double issuing = slots * (1 + 0.18 / waves);
+  const double slowest_warp = std::max(2.2 * bands, 7.4 * strips);
+  return Overlapped(issuing, slowest_warp, 1370 / std::max<double>(plan.ahead, 0.4));
+}
+
+}  // namespace
 
 double EstimateMicroseconds(const Work& work, const DeviceLimits& device, const Plan& plan) {
-  const bool is_sums = work.pass == Pass::kSums;
-  const double tiles = CeilDiv(plan.tiles, plan.row_blocks);
-  const double bytes = 2.0 * work.rows * (work.inputs + work.tensors * work.columns);
-  const double bus = bytes / (0.85 * device.bytes_per_microsecond);
-  const double steps =
-      plan.depth / 16.0 * (work.pass == Pass::kCorrect ? 2 : !is_sums || work.repeats_product);
-  const double band = steps * (is_sums           ? 45
-                               : plan.bands == 2 ? 32
-                                                 : 27) +
-                      (work.pass == Pass::kMoments ? 55
-                       : is_sums                   ? 220 + 40 * work.planes
-                                                   : 110) *
-                          work.activation_cost;
-  const double x = 15.0 * plan.tile_rows / plan.input_rows;
-  const double own = 120 + plan.bands * band + x;
-  const double products = is_sums ? plan.tile_rows / 16.0 * (plan.strips * 28 + 10) : 0;
-  const double waves = std::max<double>(plan.resident, 1.0 * plan.slices / device.multiprocessors);
-  const double issue =
-      waves * (own * plan.band_warps + products * (plan.warps - plan.band_warps)) / 4;
-  const double path =
-      (plan.overlaps ? std::max(2.5 * own, 2 * products) : 2.5 * own + 2 * products) +
-      (plan.ahead == 1 ? 300 : 0);
-  const double compute =
-      (tiles * std::hypot(issue, path) + waves * (plan.bytes - plan.weights) / 25.0) / 1750;
-  return std::hypot(bus, compute);
+  const int waves = CeilDiv(plan.slices * plan.row_blocks, device.multiprocessors);
+  // Slices after the first find x in L2.
+  const double inputs = work.inputs * (1 + work.direct + 0.26 * (plan.slices - 1));
+  const double bytes = kElementBytes * work.rows * (inputs + work.tensors * work.columns);
+  const double walk = Overlapped(bytes / (0.83 * device.bytes_per_microsecond),
+                                 CeilDiv(plan.tiles, plan.row_blocks) *
+                                     ClocksPerTile(work, plan, waves) / kClocksPerMicrosecond);
+  const double start_clocks =
+      (plan.bytes - plan.weights) / 23.0 + plan.ahead * plan.stage_bytes / 50.0;
+  const int64_t part = work.pass == Pass::kSums ? Products{work.inputs, work.columns}.size() : 0;
+  const double merge = 5.5 * plan.row_blocks * part / device.bytes_per_microsecond;
+  return waves * start_clocks / kClocksPerMicrosecond + walk + merge;
 }
 
 }  // namespace bn::cuda::linear

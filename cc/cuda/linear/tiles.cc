@@ -40,8 +40,7 @@ bool DivideProducts(const Work& work, Plan& plan) {
   plan.gram_strips = CeilDiv(plan.all_gram_strips, plan.slices);
   plan.strips = CeilDiv(own_strips + plan.gram_strips, strip_warps);
 
-  plan.overlaps = plan.stages > 2;
-  plan.ahead -= plan.overlaps;
+  --plan.ahead;  // The products are one tile behind.
   plan.writes_scaled = work.scaled;
   plan.gate_bytes = work.rows * work.columns / 8;
   if (work.direct) {
@@ -127,13 +126,16 @@ std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
 std::vector<Plan> CandidatePlans(const Work& work, const DeviceLimits& device) {
   const int all_columns = CeilDiv(work.columns, kWarpColumns);
   const bool is_sums = work.pass == Pass::kSums;
+  const auto band_choices = is_sums                       ? std::vector{1, 2, 3, 4, 8}
+                            : work.pass == Pass::kMoments ? std::vector{2, 4, 8}
+                                                          : std::vector{2, 4};
   std::vector<Plan> plans;
   for (int column_warps = 1; column_warps <= std::min(all_columns, kMostWarps); ++column_warps) {
     // A narrower slice would do, with no more of them.
     if (CeilDiv(all_columns, CeilDiv(all_columns, column_warps)) < column_warps) continue;
     for (int resident = 1; resident <= 4; resident *= 2) {
       ForEachTeam(work, column_warps, kMostWarps / resident, [&](int row_warps, int warps) {
-        for (const int bands : is_sums ? std::vector{1, 2, 3, 4, 8} : std::vector{2, 4, 8, 16}) {
+        for (const int bands : band_choices) {
           for (int stages = 2; stages <= kMostAhead + 1 + is_sums; ++stages) {
             const auto plan =
                 MakePlan(work, device, {column_warps, row_warps, bands, warps, stages, resident});

@@ -74,7 +74,6 @@ struct Plan : Geometry {
   int slice_pitch;
 
   // For the sums.
-  bool overlaps;        // Whether a stage is spare for the products, so that they need no turn.
   int input_warps;      // Warps with different inputs.
   int all_gram_strips;  // The strips that come from x itself,
   int gram_strips;      // and each slice's share.

@@ -10,6 +10,7 @@ from jax_cudnn_bn._fuse.patterns import (
     casts,
     linear,
     max_pool,
+    padding,
     readers,
     stem,
 )
@@ -31,6 +32,7 @@ EARLY: tuple[Pattern, ...] = (
 LATE: tuple[Pattern, ...] = (
     ("cast", casts.absorb_output),
     ("readers", readers.describe),
+    ("padding", padding.even_out),
     ("readers", readers.split_cotangent),
     ("linear", linear.absorb),
 )

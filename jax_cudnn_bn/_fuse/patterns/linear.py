@@ -38,11 +38,12 @@ def absorb(unit: Unit) -> None:
     layer = read(node.eqn, axis) if node and read and axis is not None else None
     if node is None or layer is None:
         return
-    inputs = type_of(layer.weights).size // problem.stats_shape[0]
+    problem = problem.replace(inputs=type_of(layer.weights).size // problem.stats_shape[0])
+    repeats = linear_rule.repeats_layer(problem, platform=None)
     reason = (
         ("its result is read elsewhere too" if not graph.only_reader(x) else None)
         or _unlike_the_kernels(node.eqn, axis)
-        or linear_rule.refusal(problem.replace(inputs=inputs), platform=None)
+        or (None if repeats else linear_rule.refusal(problem, platform=None))
     )
     if reason:
         unit.notes.append(f"the layer before it stays: {reason}")

@@ -3,15 +3,13 @@
 import functools
 import math
 
-import jax
-from jax import lax
 from jax.extend.core import primitives
 
 from jax_cudnn_bn._fuse import matching
 from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of
 from jax_cudnn_bn._fuse.unit import Unit
-from jax_cudnn_bn._primitives import norm, space_to_depth
-from jax_cudnn_bn._routing import stem_rule
+from jax_cudnn_bn._primitives import convolutions, norm
+from jax_cudnn_bn._routing import convolution_rules
 
 
 def absorb(unit: Unit) -> None:
@@ -22,18 +20,16 @@ def absorb(unit: Unit) -> None:
     node = _convolution(unit.graph, unit.operands["x"])
     if node is None or not _is_stem(node):
         return
-    eqn = node.eqn
-    x, weights = map(type_of, eqn.invars)
-    if reason := stem_rule.refusal(x, weights, eqn.params):
+    if reason := convolution_rules.stem_refusal(type_of(node.eqn.invars[0])):
         unit.notes.append(f"the convolution before it stays: {reason}")
         return
-
-    def either(x: jax.Array, weights: jax.Array) -> list[jax.Array]:
-        rewritten = functools.partial(space_to_depth.convolve, params=eqn.params)
-        original = functools.partial(eqn.primitive.bind, **eqn.params)
-        return [lax.platform_dependent(x, weights, cuda=rewritten, default=original)]
-
-    unit.graph.retrace([node], either, eqn.invars, eqn.outvars)
+    params, shape = node.eqn.params, type_of(node.result).shape
+    _, features, *_, along_row = params["dimension_numbers"].out_spec
+    neighbours = convolution_rules.stem_neighbours(shape[along_row], shape[features])
+    unit.rewrite_for_nvidia(
+        node,
+        functools.partial(convolutions.by_space_to_depth, params=params, neighbours=neighbours),
+    )
     unit.before.insert(0, "stem")
 
 
@@ -48,7 +44,7 @@ def _convolution(graph: Graph, value: Atom, may_pass_add: bool = True) -> Node |
 
 
 def _is_stem(node: Node) -> bool:
-    params, x = node.eqn.params, type_of(node.eqn.invars[0])
+    params, (x, weights) = node.eqn.params, map(type_of, node.eqn.invars)
     _, features, *spatial = params["dimension_numbers"].lhs_spec
     groups = params["feature_group_count"], params["batch_group_count"]
     return (
@@ -56,7 +52,8 @@ def _is_stem(node: Node) -> bool:
         and all(
             isinstance(x.shape[a], int) and x.sharding.spec[a] is None for a in (features, *spatial)
         )
-        and x.shape[features] <= space_to_depth.CHANNELS
+        and not any(weights.sharding.spec)
+        and x.shape[features] <= convolutions.STEM_CHANNELS
         and math.prod(params["window_strides"]) > 1
         and type_of(node.result).size != 0
     )

@@ -1,0 +1,126 @@
+"""`fuse` rewrites the convolution of an image, and the padding of one that reads y."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax import lax
+from jax.nn import silu
+
+import jax_cudnn_bn as bn
+from jax_cudnn_bn._primitives import convolutions
+from tests import harness
+from tests.gpu_compiler import Program
+from tests.half_precision import BF16, check
+from tests.layer_cases import assert_same, normal, with_gradients
+
+
+def assert_same_convolution(rewrite, x, weights, *args, **options):
+    def original(x, weights):
+        return lax.conv_general_dilated(x, weights, *args, precision="highest", **options)
+
+    (eqn,) = jax.make_jaxpr(original)(x, weights).eqns
+    functions = functools.partial(rewrite, eqn=eqn), original
+    assert_same(*(jax.jit(with_gradients(f))(x, weights) for f in functions))
+
+
+@pytest.mark.parametrize(
+    ("layouts", "image", "window", "strides", "padding"),
+    [
+        (("NHWC", "HWIO", "NHWC"), (2, 16, 16, 3), (7, 7, 3, 8), (2, 2), [(3, 3), (3, 3)]),
+        (("NCHW", "OIHW", "NCHW"), (2, 1, 11, 14), (8, 1, 3, 5), (2, 3), "SAME"),
+        (("CHWN", "IHWO", "HNCW"), (4, 12, 9, 2), (4, 3, 4, 8), (4, 1), [(-1, 0), (0, 2)]),
+        (("NWC", "WIO", "NWC"), (2, 12, 2), (3, 2, 8), (2,), "VALID"),
+    ],
+)
+@pytest.mark.parametrize("whole_rows", [False, True])
+def test_space_to_depth_is_the_same_convolution(
+    layouts, image, window, strides, padding, whole_rows
+):
+    x, weights = normal(0, image), normal(1, window)
+    if padding == "VALID":
+        x[:, -1] = np.nan  # No window reaches it.
+
+    def rewrite(x, weights, eqn):
+        width = eqn.outvars[0].aval.shape[eqn.params["dimension_numbers"].out_spec[-1]]
+        return convolutions.by_space_to_depth(x, weights, eqn.params, width if whole_rows else 1)
+
+    assert_same_convolution(rewrite, x, weights, strides, padding, dimension_numbers=layouts)
+
+
+@pytest.mark.parametrize(
+    ("side", "window", "strides", "padding", "options"),
+    [
+        (12, 3, (2, 2), "SAME", {}),
+        (12, 5, (2, 3), "SAME", {"feature_group_count": 2}),
+        (11, 2, (3, 1), [(0, 4), (1, 1)], {"rhs_dilation": (2, 1)}),
+    ],
+)
+def test_even_padding_is_the_same_convolution(side, window, strides, padding, options):
+    inputs = 4 // options.get("feature_group_count", 1)
+    x, weights = normal(0, (2, 4, side, side)), normal(1, (6, inputs, window, window))
+
+    def rewrite(x, weights, eqn):
+        return convolutions.evenly_padded(x, weights, eqn.params)
+
+    assert_same_convolution(rewrite, x, weights, strides, padding, **options)
+
+
+def stem(x, weights):
+    z = lax.conv_general_dilated(
+        x, weights, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    return silu(bn.batch_norm_training(z)[0])
+
+
+def test_a_stem_is_rewritten_for_nvidia_gpus_alone():
+    args = normal(0, (4, 16, 16, 3), BF16), normal(1, (7, 7, 3, 16), BF16)
+    check(stem, *args)
+    traced = jax.jit(with_gradients(bn.fuse(stem))).trace(*args)
+    for platform in "cuda", "cpu":
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert bool(re.search("convolution.*64x4x2x64xbf16", text)) == (platform == "cuda")
+    with jax.default_device(jax.devices("cpu")[0]):
+        (call,) = bn.fuse(stem).report(*args).calls
+    assert call.before == () and "only on NVIDIA GPUs" in call.notes[0]
+
+
+def downsample(x, weights, residual=None, strides=(2, 2)):
+    y, _ = bn.batch_norm_training(x, residual=residual)
+    layouts = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(silu(y), weights, strides, "SAME", dimension_numbers=layouts)
+
+
+@pytest.mark.extension
+def test_y_is_not_copied_for_a_convolution_that_pads_unevenly():
+    x, weights = normal(0, (4, 16, 16, 16), BF16), normal(1, (3, 3, 16, 16), BF16)
+    check(downsample, x, weights)
+
+    def compiled(*disable):
+        return Program(with_gradients(bn.fuse(downsample, disable=disable)), x, weights)
+
+    padded = "bf16[4,17,17,16]"
+    assert padded in compiled("padding").text
+    assert padded not in compiled().text and compiled().launches == harness.FUSED
+
+
+@pytest.mark.parametrize(
+    ("channels", "window", "options", "is_rewritten"),
+    [
+        (16, 3, {}, True),
+        (32, 3, {}, False),
+        (16, 2, {}, False),
+        (16, 2, {"strides": (1, 1)}, False),
+        (16, 3, {"residual": np.ones((4, 16, 16, 16), "f4")}, False),
+    ],
+)
+def test_padding_stays_where_nothing_is_saved_or_a_nan_could_spread(
+    channels, window, options, is_rewritten
+):
+    function = bn.fuse(functools.partial(downsample, **options))
+    (call,) = function.report(
+        normal(0, (4, 16, 16, 16)), normal(1, (window, window, 16, channels))
+    ).calls
+    assert any("padded evenly" in note for note in call.notes) == is_rewritten
