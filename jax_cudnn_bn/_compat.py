@@ -31,12 +31,26 @@ def varying_axes(aval: Any) -> frozenset[Any]:
 
 
 def varying_like(array: jax.Array, model: jax.Array) -> jax.Array:
-    missing = varying_axes(jax.typeof(model)) - varying_axes(jax.typeof(array))
+    return varying_as(array, jax.typeof(model))
+
+
+def varying_as(array: jax.Array, aval: Any) -> jax.Array:
+    missing = varying_axes(aval) - varying_axes(jax.typeof(array))
     return jax.lax.pcast(array, tuple(missing), to="varying")
 
 
 def with_varying_axes(aval: Any, axes: frozenset[Any]) -> Any:
     return aval.update(manual_axis_type=jax.sharding.ManualAxisType(varying=axes))
+
+
+def batched(aval: Any, axis_data: Any) -> Any:
+    """With a vmap's axis in front."""
+    return _core.unmapped_aval(axis_data.size, 0, aval, axis_data.explicit_mesh_axis)
+
+
+def in_precision_of_types(*avals: Any) -> contextlib.AbstractContextManager[Any]:
+    is_wide = any(getattr(aval, "dtype", None) in _WIDE_TYPES for aval in avals)
+    return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
 
 
 # Lowering
@@ -114,9 +128,13 @@ def has_side_effects(eqn: JaxprEqn) -> bool:
 def context_of(eqn: JaxprEqn) -> Iterator[None]:
     """The mesh and the precision under which an equation was traced."""
     avals = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
-    is_wide = any(getattr(aval, "dtype", None) in _WIDE_TYPES for aval in avals)
-    with eqn.ctx.manager, jax.enable_x64(True) if is_wide else contextlib.nullcontext():
+    with eqn.ctx.manager, in_precision_of_types(*avals):
         yield
+
+
+def is_differentiated(eqn: JaxprEqn) -> bool:
+    scopes = eqn.source_info.name_stack.stack
+    return any(type(scope).__name__ == "Transform" and scope.name == "jvp" for scope in scopes)
 
 
 def in_scope_of(eqn: JaxprEqn, action: Callable[[], T]) -> T:

@@ -132,8 +132,8 @@ def _notes(problem: Problem, backends: set[str]) -> tuple[str, ...]:
     if problem.settings.autotune:
         notes.append("This is the fixed rule's choice; autotune may replace it with a faster one.")
     if problem.settings.forward_mode:
-        notes.append("Under forward_mode, all derivatives use the formula (xla).")
-    elif problem.norm.frozen:
+        notes.append("Forward-mode derivatives use the formula (xla).")
+    if problem.norm.frozen:
         notes.append("The input gradient and higher derivatives use the formula (xla).")
     else:
         notes.append("Higher derivatives, and those of the statistics, use the formula (xla).")

@@ -7,6 +7,7 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Tuning convolutions would take most of the time on a GPU, and speed is not tested.
 os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
+os.environ["KERAS_BACKEND"] = "jax"
 
 import jax
 import pytest

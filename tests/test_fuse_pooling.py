@@ -22,6 +22,7 @@ X = normal(0, (4, 7, 8, 4))
 SCALE = np.array([2.5, -1.5, 0.0, 0.7], np.float32)
 BIAS = np.array([2.0, 0.3, 0.5, -0.4], np.float32)
 ARGUMENTS = X, SCALE, BIAS
+EDGES = (0, 0), (1, 0), (0, 1), (0, 0)
 
 
 def stem(x, scale, bias, activation=relu, pool=((3, 3), (2, 2), "SAME"), **options):
@@ -61,16 +62,16 @@ def test_window_shapes(pool):
         ({"activation": lambda y: relu(y + X)}, "add + relu"),
         ({"activation": lambda y: relu(y).swapaxes(2, 3)}, "relu"),
         ({"mask": X[..., :1] > 0}, "relu"),
+        ({"activation": lambda y: jnp.pad(relu(y), EDGES)}, "relu + max pool"),
+        ({"activation": lambda y: jnp.pad(y, EDGES)}, ""),
     ],
-    ids=["relu6", "bare", "not monotone", "residual", "across channels", "mask"],
+    ids=["relu6", "bare", "not monotone", "residual", "across channels", "mask", "pad", "bare pad"],
 )
 def test_pools_first_only_where_that_is_the_same(options, expected):
     check(functools.partial(stem, **options), expected)
 
 
-@pytest.mark.parametrize(
-    "setting", [{"implementation": "cudnn"}, {"mode": "spatial"}, {"forward_mode": True}], ids=str
-)
+@pytest.mark.parametrize("setting", [{"implementation": "cudnn"}, {"mode": "spatial"}], ids=str)
 def test_settings_that_need_the_whole_call(setting):
     with bn.config.override(**setting):
         assert absorbed(lambda *args: stem(*args), *ARGUMENTS) == ["relu"]

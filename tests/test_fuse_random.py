@@ -8,7 +8,10 @@ from jax_cudnn_bn._spec.activations import KNOWN
 from tests import emulator
 from tests.random_programs import Program
 
-pytestmark = pytest.mark.usefixtures("any_layer_pays")
+pytestmark = [
+    pytest.mark.usefixtures("any_layer_pays"),
+    pytest.mark.filterwarnings("ignore:fuse (found no|left every)"),
+]
 
 _PER_TEST = 4
 

@@ -102,13 +102,16 @@ def test_fuses_through_the_new_checkpoint(name):
         jax.config.update("jax_remat3", previous)
 
 
-@pytest.mark.parametrize("nesting", ["jit", "checkpoint"])
+@pytest.mark.parametrize("nesting", ["jit", "checkpoint", "stock"])
 def test_the_work_of_rewriting_grows_linearly(nesting, monkeypatch):
     def edits(size):
         def function(x):
             if nesting == "checkpoint":
                 wrapped = functools.reduce(lambda f, _: jax.checkpoint(f), range(size), norm)
                 return relu(wrapped(x) + x)
+            if nesting == "stock":
+                stock = functools.partial(jax.nn.standardize, axis=(0, 1))
+                return functools.reduce(lambda y, _: relu(stock(y) + y), range(size), x)
             return functools.reduce(lambda y, _: jax.jit(block)(y, y), range(size), x)
 
         links.clear()

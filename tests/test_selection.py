@@ -63,7 +63,7 @@ def call(training=True, **options):
         ({"mode": "persistent"}, {"implementation": "xla"}, {}),
         ({}, {"workspace_limit": 0}, {}),
         ({}, {"workspace_limit": 2**24}, CUDA),
-        ({}, {"forward_mode": True}, {"cuda_forward": 1}),
+        ({}, {"forward_mode": True}, CUDA),
     ],
     ids=lambda value: ",".join(value) or "none",
 )

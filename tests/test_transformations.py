@@ -101,9 +101,19 @@ def test_forward_mode(backend, transform):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-def test_without_forward_mode_jvp_raises_the_documented_error(wrap):
-    with pytest.raises(TypeError, match=FORWARD_MODE_ERROR):
-        wrap(lambda *a: jax.jvp(ours, a, a))(*ARGS[:4])
+@pytest.mark.parametrize(
+    "transform",
+    [lambda *a: jax.jvp(ours, a, a), jax.jacfwd(ours), lambda *a: jax.linearize(ours, *a)[1](*a)],
+    ids=["jvp", "jacfwd", "linearize"],
+)
+def test_without_forward_mode_jvp_raises_the_documented_error(wrap, transform):
+    with pytest.raises(TypeError, match=f"{FORWARD_MODE_ERROR}.*forward_mode=True"):
+        wrap(transform)(*ARGS[:4])
+
+
+def test_under_forward_mode_gradients_still_run_on_the_kernels(backend):
+    with bn.config.override(forward_mode=True):
+        assert harness.run(step(ours), *ARGS).launches == harness.fused(backend)
 
 
 def test_moments_have_forward_derivatives_in_any_mode(split_backend):

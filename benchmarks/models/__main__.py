@@ -18,9 +18,9 @@ from typing import Any
 import jax
 
 from benchmarks import timing
-from benchmarks.models import equinox_resnet, linen_resnet, linen_unet, nnx_mobilenet, results
+from benchmarks.models import equinox_resnet, linen_resnet, linen_unet, nnx_mobilenet, results, zoos
 from benchmarks.models.case import Case, Data, Phase
-from benchmarks.models.model import Model, Variant
+from benchmarks.models.model import WITH_OUR_LAYER, Model, Variant
 
 MODELS: dict[str, Callable[..., Model]] = {
     "resnet50": linen_resnet.resnet50,
@@ -30,6 +30,8 @@ MODELS: dict[str, Callable[..., Model]] = {
     "mobilenet_v2": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.MOBILENET_V2),
     "efficientnet_b0": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.EFFICIENTNET_B0),
     "resnet18": equinox_resnet.resnet18,
+    "haiku_resnet50": zoos.haiku_resnet50,
+    "keras_resnet50": zoos.keras_resnet50,
 }
 
 
@@ -53,7 +55,7 @@ def parse_arguments() -> argparse.Namespace:
         nargs="+",
         type=parse_variant,
         default=[parse_variant(name) for name in typing.get_args(Variant)],
-        help="original, swapped or fused, with :setting=value or :disable=a,b; the base first",
+        help="original, stock, swapped or fused, with :setting=value or :disable=a,b; base first",
     )
     phases = ["training", "inference"]
     add("--phases", nargs="+", choices=phases, default=phases)
@@ -81,7 +83,10 @@ def make_groups(name: str, arguments: argparse.Namespace) -> list[list[Case]]:
         own = functools.partial(build, variant, disable=disable)
         return Case(name, label, phase, own, settings, data)
 
-    return [[case(phase, *variant) for variant in arguments.variants] for phase in arguments.phases]
+    variants = [
+        v for v in arguments.variants if name not in zoos.NAMES or v[1] not in WITH_OUR_LAYER
+    ]
+    return [[case(phase, *variant) for variant in variants] for phase in arguments.phases]
 
 
 def attempt(action: Callable[[Case], None], cases: Iterable[Case]) -> None:

@@ -9,7 +9,7 @@ import jax
 
 import jax_cudnn_bn as bn
 import jax_cudnn_bn.equinox
-from benchmarks.models.model import CLASSES, DTYPE, Model, Variant
+from benchmarks.models.model import CLASSES, DTYPE, WITH_FUSE, WITH_OUR_LAYER, Model, Variant
 
 Result = tuple[jax.Array, eqx.nn.State]
 
@@ -78,7 +78,7 @@ class ResNet(eqx.Module):
 
 
 def resnet18(variant: Variant, shallow: bool, disable: Sequence[str] = ()) -> Model:
-    batch_norm = eqx.nn.BatchNorm if variant == "original" else jax_cudnn_bn.equinox.BatchNorm
+    batch_norm = jax_cudnn_bn.equinox.BatchNorm if variant in WITH_OUR_LAYER else eqx.nn.BatchNorm
     widths = (64, 128) if shallow else (64, 64, 128, 128, 256, 256, 512, 512)
     net, state = eqx.filter_eval_shape(eqx.nn.make_with_state(ResNet), widths, batch_norm)
     shapes, static = eqx.partition(net, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
@@ -87,7 +87,9 @@ def resnet18(variant: Variant, shallow: bool, disable: Sequence[str] = ()) -> Mo
         net = eqx.combine(jax.tree.map(lambda leaf: leaf.astype(DTYPE), params), static)
         net = eqx.nn.inference_mode(net, not training)
         forward = jax.vmap(net, in_axes=(0, None), out_axes=(0, None), axis_name="batch")
-        return (bn.fuse(forward, disable=disable) if variant == "fused" else forward)(images, stats)
+        return (bn.fuse(forward, disable=disable) if variant in WITH_FUSE else forward)(
+            images, stats
+        )
 
     return Model(
         shapes, state, apply, channels_first=True, fan_in=lambda shape: math.prod(shape[1:])

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 
 import jax_cudnn_bn as bn
 import jax_cudnn_bn.linen
-from benchmarks.models.model import Model, Variant
+from benchmarks.models.model import WITH_FUSE, WITH_OUR_LAYER, Model, Variant
 
 
 def norm_of(variant: Variant) -> type[nn.BatchNorm]:
-    return nn.BatchNorm if variant == "original" else jax_cudnn_bn.linen.BatchNorm
+    return jax_cudnn_bn.linen.BatchNorm if variant in WITH_OUR_LAYER else nn.BatchNorm
 
 
 def model_of(net: nn.Module, variant: Variant, disable: Sequence[str], **options: Any) -> Model:
-    forward: Any = bn.fuse(net.apply, disable=disable) if variant == "fused" else net.apply
+    forward: Any = bn.fuse(net.apply, disable=disable) if variant in WITH_FUSE else net.apply
 
     def apply(params: Any, stats: Any, images: jax.Array, training: bool) -> tuple[jax.Array, Any]:
         variables = {"params": params, "batch_stats": stats}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -9,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-Variant = Literal["original", "swapped", "fused"]
+# The framework's norm or ours, each without and with `fuse`.
+Variant = Literal["original", "stock", "swapped", "fused"]
+WITH_OUR_LAYER, WITH_FUSE = ("swapped", "fused"), ("stock", "fused")
 
 CLASSES = 1000
 DTYPE = jnp.bfloat16
@@ -41,7 +44,7 @@ class Model:
         """Initial values made on the host, which spares compiling each framework's initialisers."""
         leaves = []
         for path, leaf in jax.tree.leaves_with_path(tree):
-            if leaf.ndim > 1:
+            if math.prod(leaf.shape[:-1]) > 1:
                 deviation = math.sqrt(2 / self.fan_in(leaf.shape))
                 value = rng.standard_normal(leaf.shape, np.float32) * deviation
             else:
@@ -51,9 +54,11 @@ class Model:
 
 
 def _constant(path: str) -> float:
-    if "scale" in path or "weight" in path:
+    if any(word in path for word in ("scale", "weight", "gamma")):
         # Quiet residual branches keep rounding errors from growing with depth, so that the
         # variants' losses can be compared. Zero would hide those branches from the comparison.
-        return 0.25 if "last_norm" in path else 1.0
-    is_variance = "var" in path or path.endswith("[1]")  # Equinox keeps a (mean, variance) pair.
+        return 0.25 if re.search("last_norm|batchnorm_2|_3_bn", path) else 1.0
+    is_variance = ("var" in path and "counter" not in path) or path.endswith(
+        "[1]"
+    )  # Equinox keeps a (mean, variance) pair.
     return float(is_variance)

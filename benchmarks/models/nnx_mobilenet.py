@@ -10,7 +10,7 @@ from flax import nnx
 from jax.nn import hard_swish, relu, relu6, silu
 
 import jax_cudnn_bn.nnx
-from benchmarks.models.model import CLASSES, DTYPE, Model, Variant
+from benchmarks.models.model import CLASSES, DTYPE, WITH_FUSE, WITH_OUR_LAYER, Model, Variant
 
 Activation = Callable[[jax.Array], jax.Array]
 
@@ -203,14 +203,14 @@ def mobilenet(
 ) -> Model:
     if shallow:
         design = dataclasses.replace(design, blocks=design.blocks[:3])
-    batch_norm = nnx.BatchNorm if variant == "original" else jax_cudnn_bn.nnx.BatchNorm
+    batch_norm = jax_cudnn_bn.nnx.BatchNorm if variant in WITH_OUR_LAYER else nnx.BatchNorm
     net = nnx.eval_shape(lambda: MobileNet(design, batch_norm, nnx.Rngs(0)))
     graph, param_shapes, stat_shapes = nnx.split(net, nnx.Param, nnx.BatchStat)
 
     def apply(params: Any, stats: Any, images: jax.Array, training: bool) -> tuple[jax.Array, Any]:
         net = nnx.merge(graph, params, stats, copy=True)
         net.set_attributes(use_running_average=not training)
-        forward = jax_cudnn_bn.nnx.fuse(net, disable=disable) if variant == "fused" else net
+        forward = jax_cudnn_bn.nnx.fuse(net, disable=disable) if variant in WITH_FUSE else net
         # From the data, so that XLA cannot draw the masks while compiling.
         key = jax.random.key(images[0, 0, 0, 0].astype("int32")) if training else None
         return forward(images, key), nnx.state(net, nnx.BatchStat)

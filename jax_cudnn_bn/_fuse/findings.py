@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
 
 from jax_cudnn_bn._fuse.graph import type_of
 from jax_cudnn_bn._fuse.report import FusedCall
@@ -36,13 +37,10 @@ class Finding:
 
     @classmethod
     def of(cls, unit: Unit) -> "Finding":
-        source, problem = unit.node.eqn.source_info, unit.joined_problem
-        entry = FusedCall(
-            name=str(source.name_stack),
-            source=source_info_util.summarize(source),
-            shape=unit.problem.shape,
+        problem = unit.joined_problem
+        entry = dataclasses.replace(
+            _entry(unit.node.eqn, unit.problem.shape, unit.reason),
             absorbed=tuple(unit.absorbed),
-            reason=unit.reason,
             before=tuple(unit.before),
             notes=tuple(unit.notes),
         )
@@ -58,11 +56,19 @@ class Finding:
             )
         return cls(entry, parts, sharding)
 
+    @classmethod
+    def left(cls, eqn: JaxprEqn, shape: tuple[int, ...], reason: str) -> "Finding":
+        """For another library's norm that keeps its own code."""
+        entry = dataclasses.replace(_entry(eqn, shape, reason), notes=("it runs as written",))
+        return cls(entry, (), None)
+
     def within(self, scope: str) -> "Finding":
         return dataclasses.replace(self, entry=self.entry.within(scope))
 
     def routed(self, platform: str, default_sharding: Any) -> FusedCall:
         """`default_sharding` stands in if x's type names no mesh."""
+        if not self.parts:
+            return self.entry
         sharding = default_sharding if self.sharding.mesh.empty else self.sharding
         steps: list[Step] = []
         try:
@@ -90,3 +96,8 @@ class Finding:
         if len(self.parts) > 1 and steps[0].backend != "xla":
             reasons = ["XLA normalises the pooled tensor"]
         return [f"not on our kernels: {reason}" for reason in reasons[:1]]
+
+
+def _entry(eqn: JaxprEqn, shape: tuple[int, ...], reason: str | None) -> FusedCall:
+    source = eqn.source_info
+    return FusedCall(str(source.name_stack), source_info_util.summarize(source), shape, (), reason)

@@ -10,8 +10,9 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 import jax
 from jax.sharding import NamedSharding
 
-from jax_cudnn_bn import config
-from jax_cudnn_bn._fuse import patterns, rewriting, tracing
+from jax_cudnn_bn import _compat, config
+from jax_cudnn_bn._fuse import nesting, patterns, rewriting, stock, tracing
+from jax_cudnn_bn._fuse.findings import Finding
 from jax_cudnn_bn._fuse.report import FusionReport
 from jax_cudnn_bn._primitives import norm
 from jax_cudnn_bn._running import preview
@@ -19,9 +20,12 @@ from jax_cudnn_bn._running import preview
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_STOCK = "stock"
+_NAMES = (_STOCK, *patterns.NAMES)
+
 
 def fuse(fn: Callable[P, R], *, disable: str | Iterable[str] = ()) -> "Fused[P, R]":
-    """Returns `fn` with the operations around its batch norms moved into them.
+    """Returns `fn` with any library's batch norms, and what surrounds them, on our kernels.
 
     `fn` is traced at each call, so put `jax.jit` and `jax.grad` outside. Its arguments reach it
     unchanged, whatever their types.
@@ -51,10 +55,10 @@ class Fused(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         traced = tracing.trace(self.__wrapped__, args, kwargs)
-        if not rewriting.holds_norm(traced.jaxpr):
-            _warn_of_no_effect(traced.jaxpr)
-            return traced.evaluate(traced.jaxpr)
-        return traced.evaluate(rewriting.rewrite(traced.jaxpr, traced.constants, self.disabled)[0])
+        jaxpr, findings = self._rewrite(traced)
+        if jaxpr is traced.jaxpr:
+            _warn_of_no_effect(jaxpr, findings)
+        return traced.evaluate(jaxpr)
 
     def report(self, *args: P.args, **kwargs: P.kwargs) -> FusionReport:
         """What a call with these arguments would run on JAX's default device. Computes nothing.
@@ -62,7 +66,7 @@ class Fused(Generic[P, R]):
         A `jax.ShapeDtypeStruct` may stand for any array.
         """
         traced = tracing.trace(self.__wrapped__, args, kwargs, takes_types=True)
-        _, findings = rewriting.rewrite(traced.jaxpr, traced.constants, self.disabled)
+        _, findings = self._rewrite(traced)
         platform, sharding = preview.default_platform(), _mesh_of((args, kwargs))
         return FusionReport(tuple(finding.routed(platform, sharding) for finding in findings))
 
@@ -106,6 +110,14 @@ class Fused(Generic[P, R]):
         fused._wrap(children[0], disabled)
         return fused
 
+    def _rewrite(self, traced: tracing.Traced) -> nesting.Rewritten:
+        jaxpr: Any = traced.jaxpr
+        left: tuple[Finding, ...] = ()
+        if _STOCK not in self.disabled:
+            jaxpr, left = stock.replace_norms(jaxpr, traced.constants, config.current())
+        jaxpr, findings = rewriting.rewrite(jaxpr, traced.constants, self.disabled)
+        return jaxpr, findings + left
+
     def _wrap(self, fn: Any, disabled: frozenset[str]) -> None:
         # Decorators mark a function with attributes, but a module's must not be copied.
         is_function = isinstance(fn, types.FunctionType) and not hasattr(fn, "report")
@@ -120,25 +132,25 @@ class Fused(Generic[P, R]):
 
 def pattern_names(disable: str | Iterable[str]) -> frozenset[str]:
     names = frozenset([disable] if isinstance(disable, str) else disable)
-    for name in names.difference(patterns.NAMES):
+    for name in names.difference(_NAMES):
         raise ValueError(
-            f"disable must hold names among {', '.join(map(repr, patterns.NAMES))}; "
-            f"got {name!r}.{config.suggestion(name, patterns.NAMES)}"
+            f"disable must hold names among {', '.join(map(repr, _NAMES))}; "
+            f"got {name!r}.{config.suggestion(name, _NAMES)}"
         )
     return names
 
 
-def _warn_of_no_effect(jaxpr: Any) -> None:
-    if rewriting.holds(jaxpr, (norm.backward, norm.linear_backward)):
+def _warn_of_no_effect(jaxpr: Any, left: tuple[Finding, ...]) -> None:
+    is_differentiated = any(map(_compat.is_differentiated, jaxpr.eqns))
+    if left:
+        message = f"fuse left every batch norm alone, and has no effect: {left[0].entry}."
+    elif is_differentiated or nesting.holds(jaxpr, (norm.backward, norm.linear_backward)):
         message = (
             "fuse got a function that is already differentiated, and has no effect on it. "
             "Fuse the model, and differentiate that: jax.grad(fuse(fn))."
         )
     else:
-        message = (
-            "fuse found no batch norm, and has no effect. It finds this package's functions and "
-            "layers, such as jax_cudnn_bn.linen.BatchNorm in place of flax.linen.BatchNorm."
-        )
+        message = "fuse found no batch norm, and has no effect."
     warnings.warn(message, stacklevel=3)
 
 

@@ -67,6 +67,9 @@ class Graph:
         for index, eqn in enumerate(jaxpr.eqns):
             self._link(Node(eqn, (index,)))
 
+    def __contains__(self, node: Node) -> bool:
+        return node in self._nodes
+
     def nodes(self) -> list[Node]:
         return _in_order(self._nodes)
 
@@ -127,6 +130,11 @@ class Graph:
         followers = set(self._followers(nodes))
         inputs = (value for node in nodes for value in variables(node.eqn.invars))
         return followers.isdisjoint(map(self._producers.get, inputs))
+
+    def waits_for(self, values: Iterable[Atom], nodes: Sequence[Node]) -> bool:
+        """Whether a value that exists before the last of some nodes needs one of them."""
+        needing = {*nodes, *self._followers(nodes)}
+        return not needing.isdisjoint(map(self._producers.get, variables(values)))
 
     def retrace(
         self, nodes: Sequence[Node], function: Any, inputs: Sequence[Atom], outputs: Sequence[Var]

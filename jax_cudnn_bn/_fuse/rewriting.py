@@ -1,5 +1,6 @@
 """Applies the patterns to a jaxpr and to those nested in it."""
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -7,30 +8,19 @@ from typing import Any
 from jax.extend.core import JaxprEqn
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._fuse import checkpoints, obstacles, patterns
+from jax_cudnn_bn._fuse import checkpoints, nesting, obstacles, patterns
 from jax_cudnn_bn._fuse.findings import Finding
 from jax_cudnn_bn._fuse.graph import Graph, Node
+from jax_cudnn_bn._fuse.nesting import Rewritten
 from jax_cudnn_bn._fuse.unit import NORMS, Unit, is_norm
 
-Rewritten = tuple[Any, tuple[Finding, ...]]
-
-# JAX's compilation caches are keyed by the identity of a `jit`'s or loop's body.
-_rewritten: weakref.WeakKeyDictionary[Any, dict[frozenset[str], Rewritten]]
-_rewritten = weakref.WeakKeyDictionary()
-_primitives: weakref.WeakKeyDictionary[Any, frozenset[Any]] = weakref.WeakKeyDictionary()
-
-
-def holds(jaxpr: Any, wanted: Sequence[Any]) -> bool:
-    """Whether one of these primitives occurs in a jaxpr, at any depth."""
-    return not _primitives_in(jaxpr).isdisjoint(wanted)
-
-
-def holds_norm(jaxpr: Any) -> bool:
-    return holds(jaxpr, NORMS)
+_rewritten: nesting.Cache = weakref.WeakKeyDictionary()
 
 
 def rewrite(jaxpr: Any, constants: Sequence[Any], disabled: frozenset[str]) -> Rewritten:
     """An equivalent of an open jaxpr with the same signature, and what became of each norm."""
+    if not nesting.holds(jaxpr, NORMS):
+        return jaxpr, ()
     graph = Graph(jaxpr, constants)
     if len(jaxpr.eqns) > 1:  # A lone `jit` hides nothing, and should stay compiled.
         graph.open_all(_has_norm)
@@ -72,33 +62,11 @@ def _apply(some: Sequence[patterns.Pattern], unit: Unit, disabled: frozenset[str
 
 
 def _rewrite_inside(graph: Graph, node: Node, disabled: frozenset[str]) -> list[Finding]:
-    """Rewrites the bodies of a loop, a branch, a checkpoint or another call."""
     if _compat.is_checkpoint(node.eqn):
         node = checkpoints.extend(graph, node)
-    findings: list[Finding] = []
-
-    def visit(body: Any) -> Any:
-        if not holds_norm(body):
-            return body
-        known = _rewritten.setdefault(body, {})
-        if disabled not in known:
-            closed = _compat.closed(body)
-            jaxpr, found = rewrite(closed.jaxpr, closed.consts, disabled)
-            known[disabled] = _compat.in_form_of(body, jaxpr), found
-        findings.extend(known[disabled][1])
-        return known[disabled][0]
-
-    eqn = node.eqn
-    graph.update(node, _compat.in_scope_of(eqn, lambda: _compat.map_bodies(eqn, visit)))
-    return [finding.within(str(eqn.source_info.name_stack)) for finding in findings]
+    inner = functools.partial(rewrite, disabled=disabled)
+    return nesting.rewrite_bodies(graph, node, inner, _rewritten, disabled)
 
 
 def _has_norm(eqn: JaxprEqn) -> bool:
-    return is_norm(eqn) or any(map(holds_norm, _compat.bodies(eqn)))
-
-
-def _primitives_in(jaxpr: Any) -> frozenset[Any]:
-    if jaxpr not in _primitives:
-        inner = (_primitives_in(body) for eqn in jaxpr.eqns for body in _compat.bodies(eqn))
-        _primitives[jaxpr] = frozenset(eqn.primitive for eqn in jaxpr.eqns).union(*inner)
-    return _primitives[jaxpr]
+    return is_norm(eqn) or any(nesting.holds(body, NORMS) for body in _compat.bodies(eqn))

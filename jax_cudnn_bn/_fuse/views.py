@@ -65,7 +65,7 @@ class Path:
         """For the axes of the end, among those of the start."""
         labels: Labels = list(range(type_of(self.start).ndim))
         for eqn in self._reshapes:
-            labels = [None if axis is None else labels[axis] for axis in _labels(eqn)]
+            labels = [None if axis is None else labels[axis] for axis in axis_labels(eqn)]
         return labels
 
     def follow(self, array: jax.Array) -> jax.Array:
@@ -75,7 +75,7 @@ class Path:
                 array = lax.transpose(array, eqn.params["permutation"])
             else:
                 target = type_of(eqn.outvars[0])
-                sizes = zip(target.shape, _labels(eqn), strict=True)
+                sizes = zip(target.shape, axis_labels(eqn), strict=True)
                 shape = [size if axis is None else array.shape[axis] for size, axis in sizes]
                 array = _reshaped(array, shape, target)
         return array
@@ -100,7 +100,8 @@ def _reshaped(array: jax.Array, shape: Any, like: Any) -> jax.Array:
     return lax.reshape(array, shape, out_sharding=sharding)
 
 
-def _labels(eqn: JaxprEqn) -> Labels:
+def axis_labels(eqn: JaxprEqn) -> Labels:
+    """For the axes of a reshape's result, among those of its operand."""
     if eqn.primitive is primitives.transpose_p:
         return list(eqn.params["permutation"])
 

@@ -2,22 +2,26 @@
 
 `training` and `inference` are differentiated through a `jax.custom_vjp` that ties the forward
 kernels to the backward ones. vmap has by then done its work on the call, so it never meets the
-`custom_vjp`. Every other derivative is that of the formula.
+`custom_vjp`. Under `forward_mode` a linear map does the same, which forward mode can evaluate too.
+Every other derivative is that of the formula.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import jet
 from jax.interpreters import ad
 
 from jax_cudnn_bn import _compat
 from jax_cudnn_bn._backends import linear, xla
 from jax_cudnn_bn._primitives import norm, shift
 from jax_cudnn_bn._primitives.norm import Operation
+from jax_cudnn_bn._primitives.tangents import by_pullback, for_reverse_mode
 from jax_cudnn_bn._routing import route
 from jax_cudnn_bn._running import collectives, steps
 from jax_cudnn_bn._spec import operands
@@ -111,13 +115,27 @@ def _linearised_moments(call: Call, arrays: Arrays, tangents: Arrays) -> Arrays:
     return {"mean": dmean, "var": dvar}
 
 
+def _output_tangents(
+    operation: Operation, call: Call, arrays: Arrays, results: Arrays, tangents: Arrays
+) -> Arrays:
+    if not (call.settings.forward_mode and tangents):
+        tied = functools.partial(_tied_to_backward, operation, call, results=results)
+        return _tangents_of(tied, arrays, for_reverse_mode(tangents))
+    names = tuple(tangents)
+
+    def pullback(kept: Any, cotangents: Arrays) -> Arrays:
+        return only(_backward(operation, call, kept, cotangents)[0], *names)
+
+    outputs, kept = _save(operation, call, arrays, results)
+    return by_pullback(pullback, kept, tangents, outputs, call.norm.replicas.names)
+
+
 def _jvp_by_kernels(
     operation: Operation, arrays: Arrays, tangents: Arrays, call: Call
 ) -> tuple[Arrays, Arrays]:
     call = route.for_backward(operation.pass_, Problem.of(call, arrays)).call
     results = norm.PASSES[operation][0](arrays, call)
-    tied = functools.partial(_tied_to_backward, operation, call, results=results)
-    found = _tangents_of(tied, arrays, without(tangents, "factor"))
+    found = _output_tangents(operation, call, arrays, results, without(tangents, "factor"))
     if "factor" in tangents:  # Rare, since a branch is mostly scaled by a random mask.
         formula = _formula("normalise", arrays, call)
         more = _tangents_of(formula, arrays | only(results, *STATS), only(tangents, "factor"))
@@ -164,8 +182,7 @@ def _rule(
         for name, tangent in zip(operands, value_tangents, strict=True)
         if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
     }
-    public = operation in norm.PASSES
-    jvp = _jvp_by_kernels if public and not call.settings.forward_mode else _jvp_by_formula
+    jvp = _jvp_by_kernels if operation in norm.PASSES else _jvp_by_formula
     with in_precision_of(call.norm.dtype, arrays["x"].dtype):
         results, tangents = jvp(operation, arrays, tangents, call)
     names = result_names(operation.pass_, call, "weights" in arrays)
@@ -173,5 +190,29 @@ def _rule(
     return [results[name] for name in names], [(zeros | tangents)[name] for name in names]
 
 
+def _taylor_rule(
+    operation: Operation, values: Any, series: Any, *, operands: tuple[str, ...], call: Call
+) -> tuple[Any, Any]:
+    """`jet` has no rules for what the formula holds, so the terms are nested derivatives."""
+    bind = functools.partial(operation.bind, operands=operands)
+    call = call.with_settings(forward_mode=True)
+
+    def along_curve(t: jax.Array) -> Any:
+        def moved(value: jax.Array, terms: Any) -> jax.Array:
+            if not jnp.issubdtype(value.dtype, jnp.floating):
+                return value
+            steps = (term * t ** (n + 1) for n, term in enumerate(terms))
+            return sum(steps, value).astype(value.dtype)
+
+        return bind(*map(moved, values, series), call=call)
+
+    derivative, terms = along_curve, []
+    for order in range(1, len(series[0]) + 1):
+        derivative = jax.jacfwd(derivative)
+        terms.append([term / math.factorial(order) for term in derivative(jnp.zeros(()))])
+    return bind(*values, call=call), list(map(list, zip(*terms, strict=True)))
+
+
 for _operation in norm.ALL:
+    jet.jet_rules[_operation] = functools.partial(_taylor_rule, _operation)
     ad.primitive_jvps[_operation] = functools.partial(_rule, _operation)

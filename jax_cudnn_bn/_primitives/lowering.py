@@ -17,7 +17,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._routing.route import Site, route
+from jax_cudnn_bn._routing.route import Site, is_pinned, route
 from jax_cudnn_bn._running import steps
 from jax_cudnn_bn._running.shards import Shards
 from jax_cudnn_bn._spec import gate
@@ -29,6 +29,8 @@ from jax_cudnn_bn._version import __version__
 
 def lower(ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], pass_: Pass, call: Call) -> Any:
     avals: dict[str, Any] = dict(zip(values, ctx.avals_in, strict=True))
+    if call.norm.is_stock and _compat.is_export(ctx) and not is_pinned(call):
+        call = call.with_settings(implementation="xla")  # `jax.export` rejects unknown calls.
     problem, mesh = Problem.of(call, avals), avals["x"].sharding.mesh
     site = Site(_compat.platform(ctx), replicas=call.norm.replicas.on(_compat.mesh(ctx)))
     names = result_names(pass_, call, "weights" in values)

@@ -1,5 +1,7 @@
 """Gives a primitive's operands the varying axes and the sharding that it expects."""
 
+from typing import Any
+
 import jax
 from jax import lax
 from jax.sharding import NamedSharding
@@ -42,6 +44,8 @@ def _resharded(array: jax.Array, target: NamedSharding) -> jax.Array:
 
 def like(array: jax.Array, model: jax.Array) -> jax.Array:
     """`array` with the axes of size 1 that `model` has, and its Explicit sharding."""
-    array = array.reshape(model.shape)
-    sharding = jax.typeof(model).sharding
-    return _resharded(array, sharding) if sharding.mesh.explicit_axes else array
+    return sharded_like(array.reshape(model.shape), jax.typeof(model))
+
+
+def sharded_like(array: jax.Array, aval: Any) -> jax.Array:
+    return _resharded(array, aval.sharding) if aval.sharding.mesh.explicit_axes else array

@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 
 from jax_cudnn_bn._primitives import norm
+from jax_cudnn_bn._primitives.tangents import by_pullback
 from jax_cudnn_bn._spec.call import Call
 from jax_cudnn_bn._spec.operands import Arrays
 from jax_cudnn_bn._spec.problem import Problem
@@ -120,9 +121,7 @@ def _inside(pooled: dict[int, Window], offsets: tuple[int, ...], rank: int) -> I
             yield (index >= 0) & (index < window.length)
 
 
-def _select_backward(
-    windows: Windows, position: jax.Array, cotangent: jax.Array
-) -> tuple[jax.Array, None]:
+def _select_backward(windows: Windows, position: jax.Array, cotangent: jax.Array) -> jax.Array:
     """Every element asks the few windows over it whether it won: XLA fuses that, unlike a scatter.
 
     Pooled axes are viewed as (block, place in the block), with one stride to a block.
@@ -165,12 +164,16 @@ def _select_backward(
     dx = lax.reshape(total, shape, out_sharding=sharding if sharding.mesh.explicit_axes else None)
     for axis, window in pooled.items():
         dx = lax.slice_in_dim(dx, window.padding[0], window.padding[0] + window.length, axis=axis)
-    return dx, None
+    return dx
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _select(windows: Windows, x: jax.Array, direction: jax.Array) -> jax.Array:
     return _select_forward(windows, x, direction)[0]
 
 
-_select.defvjp(_select_forward, _select_backward)
+@_select.defjvp
+def _select_jvp(windows: Windows, operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    selected, position = _select_forward(windows, *operands)
+    pullback = functools.partial(_select_backward, windows)
+    return selected, by_pullback(pullback, position, tangents[0], selected)

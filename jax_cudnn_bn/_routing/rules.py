@@ -1,6 +1,7 @@
 """Which backend runs one step, and why the others do not."""
 
 import dataclasses
+import warnings
 
 from jax_cudnn_bn._backends import BACKENDS, NATIVE
 from jax_cudnn_bn._routing.layout import Handover
@@ -82,11 +83,18 @@ def _choose_named(pass_: Pass, problem: Problem, platform: str | None) -> Choice
     if pass_ == "gradient_sums" and problem.norm.frozen:
         del others["xla"]
         return Choice("xla", others | {name: reason})
-    raise UnsupportedError(
+    message = (
         f"implementation={name!r} cannot run the {pass_} pass for x of shape {problem.shape} and "
-        f"type {problem.dtype} on {platform}: {reason.rstrip('.')}. "
-        "Use implementation='auto' to let another backend run it."
+        f"type {problem.dtype} on {platform}: {reason.rstrip('.')}."
     )
+    if not problem.norm.is_stock:
+        raise UnsupportedError(
+            f"{message} Use implementation='auto' to let another backend run it."
+        )
+    choice = _choose_by_rule(pass_, problem, platform)
+    if platform is not None:
+        warnings.warn(f"{message} It runs on {choice.backend}.", RuntimeWarning, stacklevel=1)
+    return Choice(choice.backend, choice.reasons | {name: reason})
 
 
 def _choose_by_rule(pass_: Pass, problem: Problem, platform: str | None) -> Choice:

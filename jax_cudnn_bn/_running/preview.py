@@ -38,5 +38,5 @@ def with_gradient(first: Pass, problem: Problem, site: Site, sharding: Any) -> I
         shards = Shards.of(problem, mesh, spec)
         problem, site = shards.own_problem(), shards.site(site)
     yield from route.route(first, problem, site)
-    if first != "moments" and not problem.settings.forward_mode:
+    if first != "moments":
         yield from route.route("backward" if first == "forward" else "gradient_sums", problem, site)

@@ -37,6 +37,11 @@ class Activation:
         return self.function(z) if self.parameter is None else self.function(z, self.parameter)
 
     @property
+    def only_selects(self) -> bool:
+        """Whether it clips z, from below at 0, and leaves it otherwise as it is."""
+        return self.is_open is not None and not self.parameter
+
+    @property
     def keeps_order(self) -> bool:
         return self.is_monotone(self.parameter)
 

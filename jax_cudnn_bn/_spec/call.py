@@ -53,6 +53,7 @@ class Norm:
         both cotangents unsummed.
       replicas: the mapped axes that the statistics span and that no vmap has consumed yet.
       frozen: whether the statistics owe nothing to x.
+      is_stock: whether `fuse` found it in other code, which must go on working wherever it did.
     """
 
     channel_axes: tuple[int, ...]
@@ -64,6 +65,7 @@ class Norm:
     copy_dtype: np.dtype | None = None
     replicas: Replicas = dataclasses.field(default_factory=Replicas)
     frozen: bool = False
+    is_stock: bool = False
 
     @property
     def has_residual(self) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 import jax_cudnn_bn as bn
+from tests.stock_norms import ALTERED, OTHER_NORMS, STANDARD
 
 CHANNELS = 8
 
@@ -92,6 +93,15 @@ NORMS = [
 ]
 
 
+def _stock(norm):
+    return lambda s: s.to(norm(s.h, s.p["scale"], s.p["bias"], s.axis_name))
+
+
+STOCK_NORMS = list(
+    map(_stock, [*STANDARD.values()] * 2 + [*ALTERED.values(), *OTHER_NORMS.values()])
+)
+
+
 def _second_branch(s):
     return dataclasses.replace(s, skip=_norm(s, jnp.sin(s.skip))[0])
 
@@ -161,7 +171,13 @@ def _pooled(h, window=(3, 3), strides=(2, 2)):
     return nn.max_pool(h, window, strides, "SAME")
 
 
+def _padded_then_pooled(h, value):
+    padded = jnp.pad(h, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=value)
+    return nn.max_pool(padded, (3, 3), (2, 2))
+
+
 READERS = [
+    lambda s: s.to(s.skip, _padded_then_pooled(s.h, 0)),
     lambda s: s.to(s.skip, _pooled(s.h)),
     lambda s: s.to(s.skip, _pooled(s.h.swapaxes(1, 2), (2, 3), (2, 1))),
     lambda s: s.to(s.skip, s.h.mean((1, 2))),
@@ -175,6 +191,7 @@ READERS = [
     # Near misses.
     lambda s: s.to(s.skip, _pooled(s.h.swapaxes(2, 3))),
     lambda s: s.to(s.h, _pooled(s.h)),
+    lambda s: s.to(s.skip, _padded_then_pooled(s.h, 0.7)),
     lambda s: s.to(s.skip, -_pooled(-s.h)),
     lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2, [(1, 0), (-1, 2)])),
     lambda s: s.to(s.skip, _convolved(s, s.h, 3, 4, [(0, 1), (0, 1)], lhs_dilation=(2, 2))),
@@ -285,7 +302,7 @@ def block(rng):
         _start_block,
         *maybe(0.5, LAYERS),
         *maybe(0.3, BIASES),
-        rng.choice(NORMS),
+        rng.choice(STOCK_NORMS if rng.random() < 0.4 else NORMS),
         *maybe(0.15, BETWEEN),
         *maybe(0.3, BRANCHES),
         *(step for steps in maybe(0.5, ADDS) for step in steps),

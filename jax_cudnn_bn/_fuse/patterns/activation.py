@@ -77,10 +77,9 @@ def absorb(unit: Unit) -> None:
     activation = found.activation
     # One that only selects commutes exactly with a widening cast, so the call keeps its type.
     is_widened = type_of(found.result).dtype.itemsize > norm.dtype.itemsize
-    only_selects = activation.is_open is not None and not activation.parameter
     unit.absorb(
         found,
         lambda arrays, call: (arrays, call.with_norm(activation=activation)),
-        dtype=norm.dtype if is_widened and only_selects else None,
+        dtype=norm.dtype if is_widened and activation.only_selects else None,
     )
     unit.absorbed.append(activation.name)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from numbers import Integral
+from typing import Any
 
 from jax.extend.core import primitives
 
@@ -25,10 +27,31 @@ def find(unit: Unit) -> Pool | None:
         return None
     path = matching.downstream(unit.graph, unit.y, views.is_reshape)
     node = unit.graph.only_reader(path.end)
+    pads: list[Node] = []
+    if node and _is_neutral_pad(unit, node):
+        node, pads = unit.graph.only_reader(node.result), [node]
     if node is None or node.eqn.primitive is not primitives.reduce_window_max_p:
         return None
-    windows = _windows(unit, node, path.labels)
-    return Pool(path, (node,), windows) if windows else None
+    padding = node.eqn.params["padding"]
+    for pad in pads:
+        edges = zip(padding, pad.eqn.params["padding_config"], strict=True)
+        padding = [(low + before, high + after) for (low, high), (before, after, _) in edges]
+    windows = _windows(unit, node, padding, path.labels)
+    return Pool(path, (*pads, node), windows) if windows else None
+
+
+def _is_neutral_pad(unit: Unit, node: Node) -> bool:
+    """Keras pads with zeros. After a ReLU they win only where the gradient is zero anyway."""
+    activation = unit.call.norm.activation
+    return (
+        node.eqn.primitive is primitives.pad_p
+        and bool(activation and activation.only_selects and activation.keeps_order)
+        and matching.constant(unit.graph, node.eqn.invars[1]) == 0
+        and all(
+            low >= 0 <= high and not interior
+            for low, high, interior in node.eqn.params["padding_config"]
+        )
+    )
 
 
 def absorb(unit: Unit) -> None:
@@ -53,25 +76,24 @@ def _may_pool_first(unit: Unit) -> bool:
         and (call.norm.activation is None or call.norm.activation.keeps_order)
         and call.norm.copy_dtype is None
         and not route.is_pinned(call)
-        and not call.settings.forward_mode  # `pooling` uses a `custom_vjp`.
     )
 
 
-def _windows(unit: Unit, pool: Node, labels: views.Labels) -> Windows | None:
+def _windows(unit: Unit, pool: Node, paddings: Any, labels: views.Labels) -> Windows | None:
     """The pool's windows on x's axes, or None if it is not a plain pool within each channel."""
     params, x = pool.eqn.params, type_of(unit.operands["x"])
     if any(step != 1 for step in (*params["base_dilation"], *params["window_dilation"])):
         return None
     windows: list[Window | None] = [None] * x.ndim
-    geometry = params["window_dimensions"], params["window_strides"], params["padding"]
+    geometry = params["window_dimensions"], params["window_strides"], paddings
     for axis, size, stride, padding in zip(labels, *geometry, strict=True):
         if (size, stride, tuple(padding)) == (1, 1, (0, 0)):
             continue
         if axis is None or axis not in unit.problem.reduced_axes:
             return None
-        if not all(isinstance(number, int) for number in (x.shape[axis], size, stride, *padding)):
+        if not all(isinstance(n, Integral) for n in (x.shape[axis], size, stride, *padding)):
             return None
-        window = Window(x.shape[axis], size, stride, tuple(padding))
+        window = Window(x.shape[axis], size, stride, (int(padding[0]), int(padding[1])))
         # Every window must hold an element.
         if not all(0 <= edge < size for edge in padding) or min(window.length, window.count) < 1:
             return None

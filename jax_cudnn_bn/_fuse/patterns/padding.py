@@ -1,6 +1,7 @@
 """A strided convolution that reads y is padded evenly, so that y need not be copied for it."""
 
 import functools
+from numbers import Integral
 
 from jax.extend.core import primitives
 
@@ -34,7 +35,7 @@ def _pads_unevenly(node: Node) -> bool:
     return (
         all(n == 1 for n in params["lhs_dilation"])
         and all(result.sharding.spec[a] is None for a in params["dimension_numbers"].out_spec[2:])
-        and all(isinstance(edge, int) for edges in params["padding"] for edge in edges)
+        and all(isinstance(edge, Integral) for edges in params["padding"] for edge in edges)
         and all(0 <= low <= high for low, high in params["padding"])
         and any(low < high for low, high in params["padding"])
     )
