@@ -2,7 +2,7 @@
 
 These are the measurements behind the rules in `jax_cudnn_bn/_routing/`, which are lifted here.
 
-    python -m benchmarks.layers linear stem
+    python -m benchmarks.layers linear stem fold
 """
 
 import argparse
@@ -19,7 +19,7 @@ from jax import lax
 import jax_cudnn_bn as bn
 from benchmarks import timing
 from benchmarks.ops.report import table
-from jax_cudnn_bn._routing import convolution_rules, linear_rule
+from jax_cudnn_bn._routing import convolution_rules, fold_rule, linear_rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,18 +27,22 @@ class Layer:
     side: int
     inputs: int
     channels: int
-    activation: str = "relu"
+    activation: str | None = "relu"
     residual: bool = False
     window: int = 1
     stride: int = 1
     dtype: str = "bfloat16"
     batch: int = 128
+    kind: str = "convolution"
+    phase: str = "training"
 
     def __str__(self) -> str:
         return (
             f"{self.batch}×{self.side}×{self.side}, {self.inputs} to {self.channels}, "
             f"{self.window}×{self.window}/{self.stride}, {self.dtype}"
-            f"{' add' * self.residual} {self.activation}"
+            f"{' add' * self.residual} {self.activation or ''}"
+            + f", {self.kind}" * (self.kind != "convolution")
+            + f", {self.phase}" * (self.phase != "training")
         )
 
 
@@ -61,40 +65,78 @@ STEMS = [
     Layer(224, 3, 96, window=4, stride=4),
     Layer(224, 3, 64, window=7, stride=2, dtype="float32"),
     Layer(224, 3, 64, window=7, stride=2, batch=8),
+    *(Layer(224, 3, channels, window=3, batch=32) for channels in (32, 64)),
 ]
-SUITES = {"linear": LINEAR, "stem": STEMS}
+FOLDED = [
+    Layer(56, 64, 256, residual=True),
+    Layer(56, 64, 64, window=3),
+    Layer(7, 512, 512, window=3),
+    Layer(56, 64, 64, window=3, batch=4),
+    Layer(56, 64, 64, window=3, dtype="float32"),
+    Layer(56, 64, 256, residual=True, dtype="float16"),
+    Layer(56, 144, 24, None),
+    Layer(56, 24, 144, "relu6"),
+    Layer(56, 24, 144, "silu"),
+    Layer(28, 256, 256, window=3, kind="grouped"),
+    Layer(28, 192, 192, window=3, kind="depthwise"),
+    Layer(28, 128, 64, window=4, stride=2, kind="transposed"),
+    Layer(14, 512, 2048, kind="dense"),
+]
+SUITES = {
+    "linear": LINEAR,
+    "stem": STEMS,
+    "fold": [dataclasses.replace(f, phase=p) for f in FOLDED for p in ("inference", "finetuning")],
+}
+
+
+def groups(layer: Layer) -> int:
+    return {"grouped": 4, "depthwise": layer.inputs}.get(layer.kind, 1)
+
+
+def product(layer: Layer, x: jax.Array, weights: jax.Array) -> jax.Array:
+    geometry = (layer.stride,) * 2, "SAME"
+    if layer.kind == "dense":
+        return x @ weights.reshape(weights.shape[2:])
+    if layer.kind == "transposed":
+        return lax.conv_transpose(x, weights, *geometry)
+    layouts = "NHWC", "HWIO", "NHWC"
+    return lax.conv_general_dilated(x, weights, *geometry, None, None, layouts, groups(layer))
 
 
 def operands(layer: Layer) -> dict[str, jax.Array]:
-    side = -(-layer.side // layer.stride)
+    side = (
+        layer.side * layer.stride if layer.kind == "transposed" else -(-layer.side // layer.stride)
+    )
+    inputs = layer.inputs // groups(layer)
     result = (layer.batch, side, side, layer.channels)
     shapes = {
         "x": (layer.batch, layer.side, layer.side, layer.inputs),
-        "weights": (layer.window, layer.window, layer.inputs, layer.channels),
+        "weights": (layer.window, layer.window, inputs, layer.channels),
+        "scale": (layer.channels,),
         "dy": result,
     } | ({"residual": result} if layer.residual else {})
     keys = jax.random.split(jax.random.key(0, impl="rbg"), len(shapes))
     return {
-        name: jax.random.uniform(key, shape, jnp.float32, -1, 1).astype(layer.dtype)
+        name: jax.random.uniform(key, shape, jnp.float32, -1, 1).astype(
+            "float32" if name in ("weights", "scale") else layer.dtype
+        )
         for key, (name, shape) in zip(keys, shapes.items(), strict=True)
     }
 
 
 def step(layer: Layer, disable: tuple[str, ...], arrays: dict[str, jax.Array]) -> Any:
     def unit(moving: dict[str, jax.Array]) -> jax.Array:
-        given, strides = arrays | moving, (layer.stride,) * 2
-        z = lax.conv_general_dilated(
-            given["x"],
-            given["weights"],
-            strides,
-            "SAME",
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        )
+        given = arrays | moving
+        z, scale = product(layer, given["x"], given["weights"].astype(layer.dtype)), given["scale"]
         options = {"residual": given.get("residual"), "activation": layer.activation}
-        return bn.batch_norm_training(z, **options)[0]
+        if layer.phase == "training":
+            return bn.batch_norm_training(z, scale, **options)[0]
+        return bn.batch_norm_inference(z, scale, -scale, scale / 2, 1 + scale**2, **options)
 
+    if layer.phase == "inference":
+        return bn.fuse(unit, disable=disable)({})
     # An image needs no gradient.
-    fixed = ("dy", "x") if layer.window > 1 else ("dy",)
+    fixed = ("dy", "x") if layer.inputs <= 4 else ("dy",)
     moving = {name: array for name, array in arrays.items() if name not in fixed}
     y, pullback = jax.vjp(bn.fuse(unit, disable=disable), moving)
     y, dy = lax.optimization_barrier((y, arrays["dy"]))
@@ -105,6 +147,7 @@ def measure(pattern: str, layers: list[Layer]) -> list[list[str]]:
     programs: dict[Any, Callable[[], Any]] = {}
     with (
         mock.patch.object(linear_rule, "_why_it_does_not_pay", return_value=None),
+        mock.patch.object(fold_rule, "refusal", return_value=None),
         mock.patch.object(convolution_rules, "stem_refusal", return_value=None),
     ):
         for layer in layers:

@@ -10,8 +10,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_cudnn_bn import _arguments
 from jax_cudnn_bn._arguments import Axis, AxisIndexGroups, AxisName
 from jax_cudnn_bn._primitives import norm, placement
+from jax_cudnn_bn._primitives.frozen import formula, is_left_to_xla, keeps_primitive
 from jax_cudnn_bn._spec.activations import ActivationLike
 from jax_cudnn_bn._spec.operands import STATS, Arrays, only
+from jax_cudnn_bn._spec.problem import Problem
 
 
 @jax.tree_util.register_dataclass
@@ -41,9 +43,12 @@ jax.export.register_pytree_node_serialization(
 def _run(operation: norm.Operation, given: dict[str, Any], **options: Any) -> Arrays:
     options["activation"], after = _arguments.split_activation(options.get("activation"))
     arrays, call = _arguments.prepare(given, **options)
+    # Where no kernel runs, a primitive of ours would only stand in other tools' way.
+    is_plain = is_left_to_xla(Problem.of(call, arrays)) and not keeps_primitive.value
+    run = formula if is_plain else operation
     if after is None:
-        return operation(arrays, call)
-    results = operation(arrays, call.with_neighbours(reader="unknown"))
+        return run(arrays, call)
+    results = run(arrays, call.with_neighbours(reader="unknown"))
     return results | {"y": after(results["y"])}
 
 

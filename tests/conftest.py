@@ -14,7 +14,7 @@ import pytest
 
 import jax_cudnn_bn as bn
 from jax_cudnn_bn._backends import extension
-from jax_cudnn_bn._routing import linear_rule
+from jax_cudnn_bn._routing import fold_rule, linear_rule
 from tests import emulator, harness, mock_cudnn
 
 jax.config.update("jax_num_cpu_devices", harness.HOST_DEVICES)
@@ -103,7 +103,8 @@ def all_backends():
 
 @pytest.fixture
 def any_layer_pays(monkeypatch):
-    """Lets the linear kernels take layers that are too small or too narrow to gain from them."""
+    """Lets the linear kernels and folding take layers that would not gain from them."""
     monkeypatch.setattr(linear_rule, "_why_it_does_not_pay", lambda problem: None)
+    monkeypatch.setattr(fold_rule, "refusal", lambda *_: None)
     with emulator.limits(shared_bytes=99 << 10):
         yield

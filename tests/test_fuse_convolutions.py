@@ -1,4 +1,4 @@
-"""`fuse` rewrites the convolution of an image, and the padding of one that reads y."""
+"""`fuse` rewrites the convolution of an image, and some of those that read y."""
 
 import functools
 import re
@@ -29,6 +29,7 @@ def assert_same_convolution(rewrite, x, weights, *args, **options):
 @pytest.mark.parametrize(
     ("layouts", "image", "window", "strides", "padding"),
     [
+        (("NHWC", "HWIO", "NHWC"), (2, 8, 8, 3), (3, 3, 3, 8), (1, 1), "SAME"),
         (("NHWC", "HWIO", "NHWC"), (2, 16, 16, 3), (7, 7, 3, 8), (2, 2), [(3, 3), (3, 3)]),
         (("NCHW", "OIHW", "NCHW"), (2, 1, 11, 14), (8, 1, 3, 5), (2, 3), "SAME"),
         (("CHWN", "IHWO", "HNCW"), (4, 12, 9, 2), (4, 3, 4, 8), (4, 1), [(-1, 0), (0, 2)]),
@@ -66,6 +67,33 @@ def test_even_padding_is_the_same_convolution(side, window, strides, padding, op
         return convolutions.evenly_padded(x, weights, eqn.params)
 
     assert_same_convolution(rewrite, x, weights, strides, padding, **options)
+
+
+@pytest.mark.parametrize(
+    ("layouts", "image", "window", "strides"),
+    [
+        (("NHWC", "HWIO", "NHWC"), (2, 5, 4, 3), (2, 2, 3, 8), (2, 2)),
+        (("CHWN", "OIHW", "HNCW"), (3, 5, 4, 2), (8, 3, 1, 3), (1, 3)),
+        (("NCW", "IOW", "NWC"), (2, 3, 5), (3, 8, 4), (4,)),
+    ],
+)
+def test_depth_to_space_is_the_same_convolution(layouts, image, window, strides):
+    def rewrite(x, weights, eqn):
+        return convolutions.by_depth_to_space(x, weights, eqn.params)
+
+    geometry = (1,) * len(strides), [(n - 1, n - 1) for n in strides], strides
+    args = normal(0, image), normal(1, window)
+    assert_same_convolution(rewrite, *args, *geometry, dimension_numbers=layouts)
+
+
+@pytest.mark.parametrize(("window", "is_rewritten"), [(2, True), (3, False)])
+def test_upsampling_without_overlap_becomes_a_product(window, is_rewritten):
+    def upsample(x, weights):
+        return lax.conv_transpose(silu(bn.batch_norm_training(x)[0]), weights, (2, 2), "SAME")
+
+    args = normal(0, (4, 6, 6, 16), BF16), normal(1, (window, window, 16, 8), BF16)
+    check(upsample, *args)
+    assert ("convolution" in harness.lowered_for_cuda(bn.fuse(upsample), *args)) != is_rewritten
 
 
 def stem(x, weights):

@@ -50,6 +50,7 @@ def test_the_programs_meet_every_pattern():
     taken = {name for call in calls for name in (*call.before, *call.absorbed)}
     notes = " ".join(note for call in calls for note in call.notes)
     phrases = {"stem": "rewritten only on NVIDIA GPUs", "padding": "padded evenly"}
+    phrases["upsampling"] = "is a product"
     taken |= {name for name, phrase in phrases.items() if phrase in notes}
     assert taken == {*patterns.NAMES, *(known.name for known in KNOWN)} - {"activation", "readers"}
     assert 0.2 < sum(bool(call.absorbed) for call in calls) / len(calls) < 0.8

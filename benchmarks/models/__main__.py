@@ -57,7 +57,7 @@ def parse_arguments() -> argparse.Namespace:
         default=[parse_variant(name) for name in typing.get_args(Variant)],
         help="original, stock, swapped or fused, with :setting=value or :disable=a,b; base first",
     )
-    phases = ["training", "inference"]
+    phases = typing.get_args(Phase)
     add("--phases", nargs="+", choices=phases, default=phases)
     add("--batch", type=int, default=128)
     add("--side", type=int, default=224, help="the images' height and width")

@@ -16,9 +16,10 @@ import optax
 import jax_cudnn_bn as bn
 from benchmarks.models.model import CLASSES, DTYPE, Model
 
-Phase = Literal["training", "inference"]
+Phase = Literal["training", "finetuning", "inference"]
 
 LEARNING_RATE = 0.01
+FINETUNING_RATE = 1e-6  # Nothing holds the random weights' activations in check.
 CHECKED_STEPS = 5
 
 _START = time.perf_counter()
@@ -89,7 +90,9 @@ class Case:
         return self.build()
 
     def lower(self) -> None:
-        step = functools.partial(_train if self.phase == "training" else _infer, self.model)
+        step = functools.partial(_train, self.model, self.phase == "training")
+        if self.phase == "inference":
+            step = functools.partial(_infer, self.model)
         with bn.config.override(**self.settings):
             self.lowered = jax.jit(step, donate_argnums=0).lower(
                 self._initial_state(), self.data.images, self.data.labels
@@ -126,7 +129,7 @@ class Case:
         self.state = jax.device_put(self._initial_state())
         results = [self.step() for _ in range(CHECKED_STEPS)]
         self.checked = np.asarray(jax.device_get(results), np.float64)
-        if self.phase == "training":
+        if self.phase != "inference":
             self.record["losses"] = self.checked.tolist()
 
     def step(self) -> jax.Array:
@@ -158,19 +161,22 @@ def _apply(
     return logits.astype(jnp.float32), jax.tree.leaves(updated)
 
 
-def _train(model: Model, state: Any, images: jax.Array, labels: jax.Array) -> tuple[Any, jax.Array]:
-    """One step of SGD with momentum."""
+def _train(
+    model: Model, training: bool, state: Any, images: jax.Array, labels: jax.Array
+) -> tuple[Any, jax.Array]:
+    """One step of SGD with momentum. Fine-tuning keeps the statistics frozen."""
     params, stats, velocity = state
+    rate = LEARNING_RATE if training else FINETUNING_RATE
 
     def loss_fn(params: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
-        logits, updated = _apply(model, params, stats, images, training=True)
+        logits, updated = _apply(model, params, stats, images, training)
         # Every pixel of an image has the image's label.
         own = jnp.broadcast_to((labels % logits.shape[-1]), logits.shape[-2::-1]).T
         return optax.softmax_cross_entropy_with_integer_labels(logits, own).mean(), updated
 
     (loss, stats), grads = jax.value_and_grad(loss_fn, has_aux=True)(params)
     velocity = jax.tree.map(lambda old, grad: 0.9 * old + grad, velocity, grads)
-    params = jax.tree.map(lambda old, speed: old - LEARNING_RATE * speed, params, velocity)
+    params = jax.tree.map(lambda old, speed: old - rate * speed, params, velocity)
     return (params, stats, velocity), loss
 
 

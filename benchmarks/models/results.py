@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.models.case import Case
 
 # Relative errors allowed in bfloat16, where the variants round at different points.
-TOLERANCE = {"training": 0.01, "inference": 0.05}
+TOLERANCE = {"training": 0.01, "finetuning": 0.01, "inference": 0.05}
 
 
 def compare(case: Case, original: Case) -> None:

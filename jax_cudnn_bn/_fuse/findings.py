@@ -48,6 +48,8 @@ class Finding:
         if unit.is_pooled:
             pooled = problem.local().with_norm(frozen=True)
             parts = ("moments", problem.bare(problem.dtype)), ("normalise", pooled)
+        if unit.is_folded:
+            parts = ()
         sharding = type_of(unit.operands["x"]).sharding
         if len(problem.shape) > len(entry.shape):
             rank = problem.norm.group_rank
@@ -67,12 +69,10 @@ class Finding:
 
     def routed(self, platform: str, default_sharding: Any) -> FusedCall:
         """`default_sharding` stands in if x's type names no mesh."""
-        if not self.parts:
-            return self.entry
-        sharding = default_sharding if self.sharding.mesh.empty else self.sharding
         steps: list[Step] = []
         try:
             for first, problem in self.parts:
+                sharding = default_sharding if self.sharding.mesh.empty else self.sharding
                 site = Site(platform, replicas=problem.norm.replicas.on(self.sharding.mesh))
                 steps.extend(preview.with_gradient(first, problem, site, sharding))
         except UnsupportedError as error:

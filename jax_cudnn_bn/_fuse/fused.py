@@ -56,7 +56,7 @@ class Fused(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         traced = tracing.trace(self.__wrapped__, args, kwargs)
         jaxpr, findings = self._rewrite(traced)
-        if jaxpr is traced.jaxpr:
+        if all(finding.entry.reason == stock.OTHER_STATISTICS for finding in findings):
             _warn_of_no_effect(jaxpr, findings)
         return traced.evaluate(jaxpr)
 
@@ -114,7 +114,9 @@ class Fused(Generic[P, R]):
         jaxpr: Any = traced.jaxpr
         left: tuple[Finding, ...] = ()
         if _STOCK not in self.disabled:
-            jaxpr, left = stock.replace_norms(jaxpr, traced.constants, config.current())
+            jaxpr, left = stock.replace_norms(
+                jaxpr, traced.constants, config.current(), self.disabled
+            )
         jaxpr, findings = rewriting.rewrite(jaxpr, traced.constants, self.disabled)
         return jaxpr, findings + left
 

@@ -66,6 +66,19 @@ def private_source(graph: Graph, value: Atom) -> tuple[Path, Node] | None:
     return (path, node) if node else None
 
 
+def layer_before(graph: Graph, value: Atom, may_pass_add: bool = True) -> Node | None:
+    """The convolution or product that only a value needs, past views and a bias."""
+    found = private_source(graph, value)
+    if found is None:
+        return None
+    node = found[1]
+    if views.is_cast(node):
+        return layer_before(graph, node.eqn.invars[0], may_pass_add)
+    if node.eqn.primitive is primitives.add_p and may_pass_add:
+        return next(filter(None, (layer_before(graph, v, False) for v in node.eqn.invars)), None)
+    return node if node.name in ("conv_general_dilated", "dot_general") else None
+
+
 def other_operand(node: Node, value: Atom) -> Atom:
     left, right = node.eqn.invars
     return right if left is value else left

@@ -66,6 +66,8 @@ class FusionReport:
     def __str__(self) -> str:
         on_kernels = sum(call.runs_on_kernels for call in self.calls)
         header = f"{on_kernels} of {len(self.calls)} batch norms run on fused kernels"
+        if folded := sum("fold" in call.before for call in self.calls):
+            header += f", and {folded} are folded into their layers"
         if not all(call.passes or call.notes for call in self.calls):  # From an older release.
             header = f"{len(self.fused)} of {len(self.calls)} batch norms fused"
         return "\n".join([header, *(textwrap.indent(str(call), "  ") for call in self.calls)])

@@ -12,7 +12,11 @@ from jax_cudnn_bn._fuse import checkpoints, nesting, obstacles, patterns
 from jax_cudnn_bn._fuse.findings import Finding
 from jax_cudnn_bn._fuse.graph import Graph, Node
 from jax_cudnn_bn._fuse.nesting import Rewritten
+from jax_cudnn_bn._fuse.patterns import fold
 from jax_cudnn_bn._fuse.unit import NORMS, Unit, is_norm
+from jax_cudnn_bn._primitives import frozen
+
+_NOT_BEFORE_FOLDING = frozenset(patterns.NAMES) - patterns.BEFORE_FOLDING
 
 _rewritten: nesting.Cache = weakref.WeakKeyDictionary()
 
@@ -33,19 +37,34 @@ def rewrite(jaxpr: Any, constants: Sequence[Any], disabled: frozenset[str]) -> R
         else:
             found += reversed(_rewrite_inside(graph, node, disabled))
     found.reverse()
-    units = [unit for unit in found if isinstance(unit, Unit) and not unit.is_left_to_xla]
+    units = [unit for unit in found if isinstance(unit, Unit)]
+    frozen_units = [unit for unit in units if unit.is_left_to_xla]
     for unit in units:
-        _apply(patterns.LATE, unit, disabled)
+        if not unit.is_left_to_xla:
+            _apply(patterns.LATE, unit, disabled)
+        elif unit.reason is None:
+            _apply(patterns.LATE, unit, disabled | _NOT_BEFORE_FOLDING)
+            fold.absorb(unit, stems="stem" not in disabled, pools="max pool" not in disabled)
     for unit in units:
-        if unit.reason is None and not (unit.call.norm.activation or unit.is_pooled):
+        is_closed = unit.call.norm.activation or unit.is_pooled or unit.is_folded
+        if unit.reason is None and not is_closed:
             unit.reason = obstacles.describe(unit)
     findings = tuple(Finding.of(item) if isinstance(item, Unit) else item for item in found)
+    for unit in frozen_units:
+        if not unit.is_folded:
+            unit.replace([], functools.partial(frozen.formula, call=unit.call))
     return graph.jaxpr(), findings
 
 
 def _start(unit: Unit, disabled: frozenset[str]) -> Unit:
     if unit.is_left_to_xla:
-        unit.reason = "it is inference, which XLA fuses by itself"
+        known = unit.call.norm.activation
+        reason = fold.refusal(
+            unit.graph, unit.operands["x"], unit.node, disabled, known and known.name
+        )
+        if reason is None:
+            _apply(patterns.EARLY, unit, disabled | _NOT_BEFORE_FOLDING)
+        unit.reason = reason
         return unit
     if unit.call.norm.activation is None and "activation" not in disabled:
         checkpoints.open_tails(unit.graph, unit.node, unit.y)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn_bn import _compat
+from jax_cudnn_bn._primitives import frozen
 
 # Code and its globals, which hold no result.
 _NOT_DATA = (type, ModuleType, CodeType, jax.Array, jax.core.Tracer)
@@ -59,7 +60,8 @@ def trace(
         return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
     try:
-        traced = jax.make_jaxpr(call)(types)
+        with frozen.keeps_primitive(True):
+            traced = jax.make_jaxpr(call)(types)
     except Exception as error:
         # Matched by name, because Flax is optional.
         if type(error).__name__ != "TraceContextError":

@@ -14,8 +14,7 @@ from jax.extend.core import JaxprEqn, Var
 from jax_cudnn_bn._fuse import matching
 from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of
 from jax_cudnn_bn._fuse.matching import Match
-from jax_cudnn_bn._primitives import norm, placement
-from jax_cudnn_bn._routing import route
+from jax_cudnn_bn._primitives import frozen, norm, placement
 from jax_cudnn_bn._spec.call import Call
 from jax_cudnn_bn._spec.operands import Arrays, result_names
 from jax_cudnn_bn._spec.problem import Problem
@@ -36,6 +35,7 @@ class Unit:
       reason: why no more moved from after it.
       notes: what became of the layers around it.
       is_pooled: whether the call has given way to its statistics and a formula.
+      is_folded: whether it has moved into the weights of its layer.
     """
 
     graph: Graph
@@ -45,6 +45,7 @@ class Unit:
     reason: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
     is_pooled: bool = False
+    is_folded: bool = False
 
     @property
     def operation(self) -> Any:
@@ -80,7 +81,7 @@ class Unit:
 
     @property
     def is_left_to_xla(self) -> bool:
-        return self.call.norm.frozen and not route.may_take_a_kernel(self.problem)
+        return frozen.is_left_to_xla(self.problem)
 
     def bind(self, arrays: Arrays, call: Call) -> Arrays:
         return self.operation(placement.placed_like_x(arrays, call), call)

@@ -72,6 +72,27 @@ def by_space_to_depth(
     return lax.transpose(result, [layout[role] for role in np.argsort(result_axes)])
 
 
+def by_depth_to_space(x: jax.Array, weights: jax.Array, params: dict[str, Any]) -> jax.Array:
+    """A transposed convolution whose window is its stride: each input makes one whole patch.
+
+    cuDNN can be very slow at the gradient of this, while a matrix product never is.
+    """
+    x_axes, weight_axes, result_axes = params["dimension_numbers"]
+    x = lax.transpose(x, (x_axes[0], *x_axes[2:], x_axes[1]))
+    weights = lax.rev(weights, weight_axes[2:])
+    weights = lax.transpose(weights, (weight_axes[1], *weight_axes[2:], weight_axes[0]))
+    last, contraction = x.ndim - 1, (((x.ndim - 1,), (0,)), ((), ()))
+    patches = lax.dot_general(
+        x, weights, contraction, params["precision"], params["preferred_element_type"]
+    )
+    pairs = [(axis, last - 1 + axis) for axis in range(1, last)]
+    patches = lax.transpose(patches, (0, *(a for pair in pairs for a in pair), patches.ndim - 1))
+    sizes = (x.shape[axis] * weights.shape[axis] for axis in range(1, last))
+    result = patches.reshape(x.shape[0], *sizes, weights.shape[-1])
+    layout = (0, last, *range(1, last))
+    return lax.transpose(result, [layout[role] for role in np.argsort(result_axes)])
+
+
 def _side_by_side(weights: jax.Array, stride: int, copies: int) -> jax.Array:
     """Copies of the weights, as further output channels, each one stride along from the last."""
     zero, whole = np.zeros((), weights.dtype), [(0, 0, 0)] * (weights.ndim - 2)

@@ -177,3 +177,18 @@ def _select_jvp(windows: Windows, operands: Any, tangents: Any) -> tuple[jax.Arr
     selected, position = _select_forward(windows, *operands)
     pullback = functools.partial(_select_backward, windows)
     return selected, by_pullback(pullback, position, tangents[0], selected)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def max_pool(windows: Windows, x: jax.Array) -> jax.Array:
+    """XLA's own, with the faster gradient."""
+    geometry = [(w.size, w.stride, w.padding) if w else (1, 1, (0, 0)) for w in windows]
+    return lax.reduce_window(x, np.array(-np.inf, x.dtype), lax.max, *zip(*geometry, strict=True))
+
+
+@max_pool.defjvp
+def _max_pool_jvp(windows: Windows, operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x,), pooled = operands, max_pool(windows, *operands)
+    _, position = _select_forward(windows, lax.stop_gradient(x), jnp.ones((), x.dtype))
+    pullback = functools.partial(_select_backward, windows)
+    return pooled, by_pullback(pullback, position, tangents[0], pooled)

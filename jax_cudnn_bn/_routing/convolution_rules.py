@@ -25,3 +25,7 @@ def stem_neighbours(width: int, channels: int) -> int:
 def even_padding_pays(x: Any, result: Any) -> bool:
     """It saves one copy of x, or two, for two copies of the result."""
     return all(isinstance(a.size, int) for a in (x, result)) and 0 < 3 * result.size <= x.size
+
+
+def depth_to_space_pays(x: Any) -> bool:
+    return x.dtype in (jnp.float16, jnp.bfloat16)

@@ -17,6 +17,7 @@ from tests import harness
 from tests.random_programs import steps
 
 SHAPE = (8, 6, 6, steps.CHANNELS)
+_MOST_NUDGES = 64
 _PARTS = harness.HOST_DEVICES
 _SCHEMES = ["plain"] * 6 + ["vmap", "named vmap", "shard_map", "synchronised", "Auto", "Explicit"]
 
@@ -104,10 +105,10 @@ class Program:
     def report(self):
         with self._context():
             spread = self._spread(lambda x, parameters: self.local(x, parameters))
-            return bn.fuse(spread).report(*self._arguments())
+            return bn.fuse(spread).report(*self._arguments(self.x))
 
-    def outcome(self, wrap, dtype=None):
-        """The results, then the gradients, as float64."""
+    def runner(self, wrap, dtype=None):
+        """A compiled function from x to the results and the gradients."""
 
         def with_gradients(x, parameters):
             results, pullback = jax.vjp(self.function(wrap, dtype), x, parameters)
@@ -118,23 +119,34 @@ class Program:
             return results, pullback(cotangents)
 
         with self._context():
-            lowered = jax.jit(with_gradients).lower(*self._arguments())
+            lowered = jax.jit(with_gradients).lower(*self._arguments(self.x))
             program = lowered.compile({"xla_backend_optimization_level": 0})
-            return jax.device_get(program(*self._arguments()))
+
+        def run(x):
+            with self._context():
+                return jax.device_get(program(*self._arguments(x)))
+
+        return run
 
     def check(self):
-        expected, actual = self.outcome(lambda f: f), self.outcome(bn.fuse)
-        types = jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), (expected, actual))
+        original = self.runner(lambda f: f)
+        unfused, actual = original(self.x), self.runner(bn.fuse)(self.x)
+        types = jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), (unfused, actual))
         assert types[0] == types[1], self
-        if self.dtype == "float32":
-            limits = [2e-4] * len(_grouped(expected))
-        else:
-            # Rounding moves values across kinks, so both are judged by the program in float32.
-            unfused, expected = expected, self.outcome(lambda f: f, "float32")
-            floor = float(jnp.finfo(self.dtype).eps) ** 0.5
-            limits = [3 * error + floor for error in _errors(unfused, expected)]
-        for index, (error, limit) in enumerate(zip(_errors(actual, expected), limits, strict=True)):
-            assert error <= limit, f"{self}: result {index} is off by {error:.2g}"
+        eps = float(jnp.finfo(self.dtype).eps)
+        expected, floor = unfused, 2e-4
+        if self.dtype != "float32":
+            expected, floor = self.runner(lambda f: f, "float32")(self.x), eps**0.5
+        # Rounding now and then moves a value across a kink, which changes a gradient by far more
+        # than itself. The yardstick is what the last bit of x can do to the original.
+        errors, noise = np.array(_errors(actual, expected)), _errors(unfused, expected)
+        rng = np.random.default_rng(self.seed)
+        for _ in range(_MOST_NUDGES):
+            if np.all(errors <= 3 * np.array(noise) + floor):
+                return
+            nudged = self.x * rng.choice(np.float32([1 - eps, 1, 1 + eps]), SHAPE)
+            noise = np.maximum(noise, _errors(original(nudged), expected))
+        raise AssertionError(f"{self}: the errors are {errors}, against the original's {noise}")
 
     @functools.cached_property
     def _mesh(self):
@@ -152,8 +164,8 @@ class Program:
         with mesh, settings, jax.default_matmul_precision("highest"):
             yield
 
-    def _arguments(self):
-        return jax.device_put(self.x, P("part") if self._is_sharded else None), self.parameters
+    def _arguments(self, x):
+        return jax.device_put(x, P("part") if self._is_sharded else None), self.parameters
 
     def _spread(self, local):
         if self.scheme in ("shard_map", "synchronised"):

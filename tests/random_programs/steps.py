@@ -90,6 +90,7 @@ NORMS = [
     _norm_with_statistics,
     _channels_first,
     _frozen,
+    _frozen,
 ]
 
 
@@ -97,8 +98,17 @@ def _stock(norm):
     return lambda s: s.to(norm(s.h, s.p["scale"], s.p["bias"], s.axis_name))
 
 
+def _frozen_by_hand(x, scale, bias, _):
+    gain = scale * lax.rsqrt((1 + scale**2) + 0.1)
+    return (x * gain + (bias - jnp.sin(bias) * gain)).astype(x.dtype)
+
+
 STOCK_NORMS = list(
-    map(_stock, [*STANDARD.values()] * 2 + [*ALTERED.values(), *OTHER_NORMS.values()])
+    map(
+        _stock,
+        [*STANDARD.values(), *[_frozen_by_hand] * 4] * 2
+        + [*ALTERED.values(), *OTHER_NORMS.values()],
+    )
 )
 
 
@@ -184,6 +194,7 @@ READERS = [
     lambda s: s.to(s.skip, jnp.pad(s.h, [(0, 0), (0, 1), (0, 1), (0, 0)])),
     lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2)),
     lambda s: s.to(s.skip, _convolved(s, s.h.swapaxes(1, 2), 5, 2, feature_group_count=CHANNELS)),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 2, 1, [(1, 1)] * 2, lhs_dilation=(2, 2))),
     lambda s: s.to(s.h, jnp.sin(s.h)),
     lambda s: s.to(s.h, s.h),
     lambda s: s.to(s.h, s.h.astype(s.dtype), jnp.sin(s.h.astype(s.dtype))),
@@ -191,6 +202,8 @@ READERS = [
     # Near misses.
     lambda s: s.to(s.skip, _pooled(s.h.swapaxes(2, 3))),
     lambda s: s.to(s.h, _pooled(s.h)),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 3, 1, [(2, 2)] * 2, lhs_dilation=(2, 2))),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 2, 1, [(0, 1)] * 2, lhs_dilation=(2, 2))),
     lambda s: s.to(s.skip, _padded_then_pooled(s.h, 0.7)),
     lambda s: s.to(s.skip, -_pooled(-s.h)),
     lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2, [(1, 0), (-1, 2)])),
@@ -267,6 +280,7 @@ LAYERS = [
     _channels_first_layer,
     lambda s: s.to(_convolved(s, _doubled(s.h)[..., :3], 7, 2)),
     lambda s: s.to(_convolved(s, _doubled(s.h)[..., :1], 3, 2, [(1, 1), (0, 1)])),
+    lambda s: s.to(_convolved(s, s.h[..., :3], 3)),
     # Near misses.
     lambda s: s.to(_convolved(s, s.h, 3)),
     lambda s: s.to(_convolved(s, s.h, 1, feature_group_count=2)),

@@ -13,6 +13,7 @@ from jax_cudnn_bn._fuse.patterns import (
     padding,
     readers,
     stem,
+    upsampling,
 )
 from jax_cudnn_bn._fuse.unit import Unit
 
@@ -33,7 +34,10 @@ LATE: tuple[Pattern, ...] = (
     ("cast", casts.absorb_output),
     ("readers", readers.describe),
     ("padding", padding.even_out),
+    ("upsampling", upsampling.as_product),
     ("readers", readers.split_cotangent),
     ("linear", linear.absorb),
 )
-NAMES = tuple(dict.fromkeys(name for name, _ in (*EARLY, *LATE)))
+# What a frozen norm takes in before it is folded.
+BEFORE_FOLDING = frozenset({"cast", "add", "activation", "bias"})
+NAMES = (*dict.fromkeys(name for name, _ in (*EARLY, *LATE)), "fold")

@@ -1,4 +1,4 @@
-"""A per-channel bias just before a training norm only shifts its mean."""
+"""A per-channel bias just before a norm only shifts its mean."""
 
 import jax.numpy as jnp
 from jax.extend.core import Var, primitives
@@ -14,7 +14,8 @@ from jax_cudnn_bn._spec.operands import Arrays
 
 def absorb(unit: Unit) -> None:
     problem, call = unit.problem, unit.call
-    if unit.operation is not norm.training or problem.is_shifted or 0 in problem.shape:
+    is_wanted = unit.operation is norm.training or unit.is_left_to_xla
+    if not is_wanted or problem.is_shifted or 0 in problem.shape:
         return
     found = matching.private_source(unit.graph, unit.operands["x"])
     if not found or found[1].eqn.primitive is not primitives.add_p:
@@ -41,6 +42,8 @@ def absorb(unit: Unit) -> None:
         bias = spread.array(arrays.pop("addend")).squeeze(problem.reduced_axes)
         bias = jnp.broadcast_to(bias.astype(problem.stats_dtype), problem.stats_shape)
         arrays["x"] = path.follow(arrays["x"])
+        if call.norm.frozen:
+            return unit.bind(arrays | {"mean": arrays["mean"] - bias}, call)
         if is_shared:
             return shift.outside(norm.training, arrays, call, bias)
         return unit.bind(arrays | {"shift": bias}, call)

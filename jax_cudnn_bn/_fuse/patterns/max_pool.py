@@ -71,8 +71,8 @@ def absorb(unit: Unit) -> None:
 def _may_pool_first(unit: Unit) -> bool:
     call = unit.call
     return (
-        unit.operation is norm.training
-        and unit.operands.keys() == {"x", "scale", "bias"}
+        (unit.operation is norm.training or unit.is_left_to_xla)
+        and unit.operands.keys() <= {"x", "scale", "bias", "mean", "var"}
         and (call.norm.activation is None or call.norm.activation.keeps_order)
         and call.norm.copy_dtype is None
         and not route.is_pinned(call)

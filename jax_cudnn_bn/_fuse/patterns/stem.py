@@ -1,12 +1,14 @@
-"""The strided convolution that takes in an image is rewritten by space to depth."""
+"""The convolution that takes in an image is rewritten by space to depth."""
 
 import functools
 import math
+from collections.abc import Callable
 
+import jax
 from jax.extend.core import primitives
 
 from jax_cudnn_bn._fuse import matching
-from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of
+from jax_cudnn_bn._fuse.graph import Node, type_of
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._primitives import convolutions, norm
 from jax_cudnn_bn._routing import convolution_rules
@@ -17,35 +19,29 @@ def absorb(unit: Unit) -> None:
     # statistics do.
     if unit.operation is not norm.training or unit.problem.mask_shape is not None:
         return
-    node = _convolution(unit.graph, unit.operands["x"])
-    if node is None or not _is_stem(node):
-        return
+    node = matching.layer_before(unit.graph, unit.operands["x"])
+    if node and (faster := rewritten(unit, node)):
+        unit.rewrite_for_nvidia(node, faster)
+        unit.before.insert(0, "stem")
+
+
+def rewritten(unit: Unit, node: Node) -> Callable[..., jax.Array] | None:
+    """The faster form of the unit's layer, if it has one."""
+    if node.eqn.primitive is not primitives.conv_general_dilated_p or not _is_stem(node):
+        return None
     if reason := convolution_rules.stem_refusal(type_of(node.eqn.invars[0])):
         unit.notes.append(f"the convolution before it stays: {reason}")
-        return
+        return None
     params, shape = node.eqn.params, type_of(node.result).shape
     _, features, *_, along_row = params["dimension_numbers"].out_spec
     neighbours = convolution_rules.stem_neighbours(shape[along_row], shape[features])
-    unit.rewrite_for_nvidia(
-        node,
-        functools.partial(convolutions.by_space_to_depth, params=params, neighbours=neighbours),
-    )
-    unit.before.insert(0, "stem")
-
-
-def _convolution(graph: Graph, value: Atom, may_pass_add: bool = True) -> Node | None:
-    found = matching.private_source(graph, value)
-    if found is None:
-        return None
-    eqn = found[1].eqn
-    if eqn.primitive is primitives.add_p and may_pass_add:
-        return next(filter(None, (_convolution(graph, v, False) for v in eqn.invars)), None)
-    return found[1] if eqn.primitive is primitives.conv_general_dilated_p else None
+    return functools.partial(convolutions.by_space_to_depth, params=params, neighbours=neighbours)
 
 
 def _is_stem(node: Node) -> bool:
     params, (x, weights) = node.eqn.params, map(type_of, node.eqn.invars)
     _, features, *spatial = params["dimension_numbers"].lhs_spec
+    window = [weights.shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:]]
     groups = params["feature_group_count"], params["batch_group_count"]
     return (
         all(n == 1 for n in (*groups, *params["lhs_dilation"], *params["rhs_dilation"]))
@@ -54,6 +50,6 @@ def _is_stem(node: Node) -> bool:
         )
         and not any(weights.sharding.spec)
         and x.shape[features] <= convolutions.STEM_CHANNELS
-        and math.prod(params["window_strides"]) > 1
+        and math.prod((*params["window_strides"], *window)) > 1
         and type_of(node.result).size != 0
     )

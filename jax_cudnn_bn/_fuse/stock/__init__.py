@@ -6,6 +6,6 @@ variance are x's. Both read the program as `polynomial`s over `elements` of its 
 of operations does not matter. `kinds` tells batch norms from other norms, and `replacing` edits.
 """
 
-from jax_cudnn_bn._fuse.stock.replacing import replace_norms
+from jax_cudnn_bn._fuse.stock.replacing import OTHER_STATISTICS, replace_norms
 
-__all__ = ["replace_norms"]
+__all__ = ["OTHER_STATISTICS", "replace_norms"]

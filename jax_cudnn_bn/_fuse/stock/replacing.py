@@ -12,6 +12,7 @@ from jax_cudnn_bn._fuse import nesting
 from jax_cudnn_bn._fuse.findings import Finding
 from jax_cudnn_bn._fuse.graph import Graph, Node, type_of
 from jax_cudnn_bn._fuse.nesting import Rewritten
+from jax_cudnn_bn._fuse.patterns import fold
 from jax_cudnn_bn._fuse.stock import kinds, normalisation
 from jax_cudnn_bn._fuse.stock.normalisation import ROOTS, Normalisation
 from jax_cudnn_bn._fuse.stock.statistics import Statistics
@@ -21,10 +22,14 @@ from jax_cudnn_bn.config import Settings
 # Any other body, such as a Pallas kernel's or a custom derivative's, has rules of its own.
 _CONTROL_FLOW = ("jit", "scan", "while", "cond", "shard_map", "closed_call")
 
+OTHER_STATISTICS = "its statistics are not simply the mean and biased variance of its input"
+
 _replaced: nesting.Cache = weakref.WeakKeyDictionary()
 
 
-def replace_norms(jaxpr: Any, constants: Sequence[Any], settings: Settings) -> Rewritten:
+def replace_norms(
+    jaxpr: Any, constants: Sequence[Any], settings: Settings, disabled: frozenset[str]
+) -> Rewritten:
     """An equivalent jaxpr, or the very same if it has no norm; and the norms that were left."""
     if not nesting.holds(jaxpr, ROOTS):
         return jaxpr, ()
@@ -38,12 +43,12 @@ def replace_norms(jaxpr: Any, constants: Sequence[Any], settings: Settings) -> R
         if node not in graph or not _has_root(eqn):
             continue
         if eqn.primitive in ROOTS:
-            outcome = _replace(graph, node, settings)
+            outcome = _replace(graph, node, settings, disabled)
             left += [outcome] if isinstance(outcome, Finding) else []
             is_changed |= outcome is True
         else:
-            inner = functools.partial(replace_norms, settings=settings)
-            left += nesting.rewrite_bodies(graph, node, inner, _replaced, settings)
+            inner = functools.partial(replace_norms, settings=settings, disabled=disabled)
+            left += nesting.rewrite_bodies(graph, node, inner, _replaced, (settings, disabled))
             is_changed |= node.eqn is not eqn
     return graph.jaxpr() if is_changed else jaxpr, tuple(left)
 
@@ -57,7 +62,9 @@ def _has_root(eqn: JaxprEqn) -> bool:
     return eqn.primitive in ROOTS
 
 
-def _replace(graph: Graph, root: Node, settings: Settings) -> Finding | bool:
+def _replace(
+    graph: Graph, root: Node, settings: Settings, disabled: frozenset[str]
+) -> Finding | bool:
     """Whether a norm was replaced, or the report's entry for a batch norm that stays."""
     left: Normalisation | None = None
     for matches in normalisation.candidates(graph, root):
@@ -65,7 +72,11 @@ def _replace(graph: Graph, root: Node, settings: Settings) -> Finding | bool:
         if not longest.channel_axes:
             continue
         if kinds.is_frozen(graph, longest):
-            Substitution(graph, longest, settings).normalise(frozen=True)
+            substitution = Substitution(graph, longest, settings)
+            reason = fold.refusal(graph, longest.x.value, longest.last, disabled)
+            if reason and substitution.is_left_to_xla:
+                return Finding.left(root.eqn, type_of(longest.y).shape, reason)
+            substitution.normalise(frozen=True)
             return True
         statistics = Statistics(graph, longest)
         if not kinds.is_training(graph, longest, statistics):
@@ -83,5 +94,4 @@ def _replace(graph: Graph, root: Node, settings: Settings) -> Finding | bool:
         if rest := normalisation.again(graph, root, longest):
             Substitution(graph, rest, settings).normalise(frozen=False)
         return True
-    reason = "its statistics are not simply the mean and biased variance of its input"
-    return left is not None and Finding.left(root.eqn, type_of(left.y).shape, reason)
+    return left is not None and Finding.left(root.eqn, type_of(left.y).shape, OTHER_STATISTICS)

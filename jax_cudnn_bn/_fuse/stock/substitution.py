@@ -16,6 +16,7 @@ from jax_cudnn_bn._fuse.stock.polynomial import Polynomial
 from jax_cudnn_bn._fuse.stock.statistics import Sample, Statistics
 from jax_cudnn_bn._fuse.unit import is_norm
 from jax_cudnn_bn._primitives import norm, placement
+from jax_cudnn_bn._primitives.frozen import is_left_to_xla
 from jax_cudnn_bn._spec.call import Call, Neighbours, Norm
 from jax_cudnn_bn._spec.operands import Arrays, only
 from jax_cudnn_bn._spec.problem import Problem
@@ -37,6 +38,11 @@ class Substitution:
         self._call = Call(described, settings, Neighbours("unknown", convolutions=True))
         self._call = self._call.with_settings(forward_mode=True)
         self._problem = Problem.of(self._call, {"x": y.update(dtype=type_of(found.x.value).dtype)})
+
+    @property
+    def is_left_to_xla(self) -> bool:
+        """If its statistics are frozen."""
+        return is_left_to_xla(self._problem.with_norm(frozen=True))
 
     def train(self, statistics: Statistics, sample: Sample) -> bool:
         """One call, unless the scale or the bias depends on the statistics."""
