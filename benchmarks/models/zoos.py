@@ -42,8 +42,8 @@ def keras_resnet50(variant: Variant, shallow: bool, disable: Sequence[str] = ())
 
     keras.config.set_dtype_policy("mixed_bfloat16")
     with keras.StatelessScope(initialize_variables=False):
-        options = {"input_shape": (None, None, 3), "classifier_activation": None}
-        net = keras.applications.ResNet50(weights=None, **options)
+        net = keras.applications.ResNet50(weights=None, classifier_activation=None)
+    net.input_spec = keras.layers.InputSpec(ndim=4)  # Images of any side.
     if variant in WITH_FUSE:
         jax_cudnn_bn.keras.fuse(net, disable=disable)
 
