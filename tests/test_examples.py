@@ -2,8 +2,12 @@
 
 import re
 
+import jax
+import numpy as np
 import pytest
+from flax import traverse_util
 
+from examples import finetune_resnet as example
 from tests import harness
 
 pytestmark = pytest.mark.slow
@@ -49,3 +53,17 @@ def test_both_ways_of_data_parallelism_learn_alike():
 def test_every_member_of_the_ensemble_learns():
     output = harness.output_of(start("ensemble", "--members", 2, "--epochs", 3))
     assert len(accuracies(output)) == 3 and min(accuracies(output)) > 85
+
+
+def test_a_pytorch_checkpoint_loads_and_fine_tunes():
+    """On a small model of random weights, so that nothing is downloaded."""
+    model = example.ResNet(classes=2, depths=(1,))
+    variables = jax.jit(model.init)(jax.random.key(0), np.zeros((1, 32, 32, 3)))
+    names = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
+    state = {"bn1.num_batches_tracked": np.array(9)}
+    for (_, layer, kind), array in traverse_util.flatten_dict(variables).items():
+        order = {4: (3, 2, 0, 1), 2: (1, 0), 1: (0,)}[array.ndim]
+        state[f"{layer}.{names.get(kind, kind)}"] = np.transpose(array, order)
+    loaded = example.from_pytorch(state)
+    harness.assert_close(loaded, variables, 0)
+    assert example.finetune(model, loaded, steps=30, batch=8, side=32, rate=0.003) < 0.5

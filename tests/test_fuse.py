@@ -120,7 +120,6 @@ LEFT = {
     "added to itself": (lambda x, r: (lambda y: y + y)(norm(x)), "used 2 times"),
     "shared sigmoid": (shared_sigmoid, "silu follows, and a part of it is read elsewhere"),
     "returned": (lambda x, r: norm(x), "leaves the function"),
-    "inference": (lambda x, r: relu(frozen(x) + r), "it is inference"),
     "tanh": (lambda x, r: jnp.tanh(norm(x)), "tanh follows"),
     "unknown activation": (lambda x, r: jax.nn.celu(norm(x)), "celu follows, which the kernels"),
     "maximum": (lambda x, r: jnp.maximum(norm(x), 0), "gradient at zero"),
@@ -138,6 +137,15 @@ def test_leaves(function, reason):
     check(function, [""])
     (call,) = bn.fuse(function).report(X, R).left
     assert reason in call.reason
+
+
+def test_inference_that_is_not_folded_becomes_the_formula():
+    def function(x, r):
+        return relu(frozen(x) + r)
+
+    (call,) = bn.fuse(function).report(X, R).left
+    assert "it is inference" in call.reason and not traced_calls(bn.fuse(function), X, R)
+    assert_same(*(with_gradients(f)(X, R) for f in (bn.fuse(function), function)))
 
 
 def test_inference_on_a_named_kernel_absorbs_its_tail(kernels):

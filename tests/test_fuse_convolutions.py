@@ -10,7 +10,7 @@ from jax import lax
 from jax.nn import silu
 
 import jax_cudnn_bn as bn
-from jax_cudnn_bn._primitives import convolutions
+from jax_cudnn_bn._primitives import convolutions, depthwise
 from tests import harness
 from tests.gpu_compiler import Program
 from tests.half_precision import BF16, check
@@ -94,6 +94,25 @@ def test_upsampling_without_overlap_becomes_a_product(window, is_rewritten):
     args = normal(0, (4, 6, 6, 16), BF16), normal(1, (window, window, 16, 8), BF16)
     check(upsample, *args)
     assert ("convolution" in harness.lowered_for_cuda(bn.fuse(upsample), *args)) != is_rewritten
+
+
+@pytest.mark.parametrize(
+    ("layouts", "image", "window", "strides", "padding"),
+    [
+        (("NHWC", "HWIO", "NHWC"), (2, 8, 7, 4), (3, 3, 1, 4), (2, 2), "SAME"),
+        (("NCHW", "OIHW", "HNCW"), (2, 4, 9, 12), (4, 1, 5, 2), (2, 3), [(2, 2), (3, 4)]),
+        (("NWC", "WIO", "NWC"), (2, 13, 4), (4, 1, 4), (4,), "VALID"),
+    ],
+)
+def test_the_direct_gradient_is_the_same(layouts, image, window, strides, padding):
+    def rewrite(x, weights, eqn):
+        convolve = functools.partial(eqn.primitive.bind, **eqn.params)
+        return depthwise.with_direct_gradient(convolve, eqn.params)(x, weights)
+
+    options = {"dimension_numbers": layouts, "feature_group_count": 4}
+    assert_same_convolution(
+        rewrite, normal(0, image), normal(1, window), strides, padding, **options
+    )
 
 
 def stem(x, weights):

@@ -182,7 +182,7 @@ def wide(**options):
     [
         (wide(), {"dtype": BF16}, "rounded twice"),
         (wide(), {"batch": 1}, "too small"),
-        (wide(tail=lambda y, x: nn.silu(y)), {}, "silu follows"),
+        (wide(tail=lambda y, x: nn.tanh(y)), {}, "a function follows"),
         (wide(layer=lambda **_: jnp.sin), {}, "no convolution or dense layer"),
     ],
 )

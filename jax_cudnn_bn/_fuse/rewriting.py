@@ -60,7 +60,7 @@ def _start(unit: Unit, disabled: frozenset[str]) -> Unit:
     if unit.is_left_to_xla:
         known = unit.call.norm.activation
         reason = fold.refusal(
-            unit.graph, unit.operands["x"], unit.node, disabled, known and known.name
+            unit.graph, unit.operands["x"], unit.node, disabled, known.name if known else None
         )
         if reason is None:
             _apply(patterns.EARLY, unit, disabled | _NOT_BEFORE_FOLDING)

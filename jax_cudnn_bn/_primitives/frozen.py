@@ -11,7 +11,7 @@ from jax import lax
 from jax_cudnn_bn._backends import xla
 from jax_cudnn_bn._primitives import pooling
 from jax_cudnn_bn._primitives.pooling import Windows
-from jax_cudnn_bn._routing import route
+from jax_cudnn_bn._routing import fold_rule, route
 from jax_cudnn_bn._spec.activations import Activation
 from jax_cudnn_bn._spec.call import Call
 from jax_cudnn_bn._spec.operands import Arrays, without
@@ -62,14 +62,16 @@ class Folded:
     def folded(self, arrays: Arrays) -> jax.Array:
         weights, shift = self.parameters(arrays)
         z = self.layer(arrays["x"], weights.astype(self.problem.dtype))
+        activation = self.problem.norm.activation
         if self.windows:  # The scale's sign is in z already.
             z = pooling.max_pool(self.windows, z)
+        elif not fold_rule.wants_epilogue(z.size, z.dtype, activation.name if activation else None):
+            z = lax.optimization_barrier(z)
         # Rounded after it is repeated, so that its gradient is summed before it is rounded.
         sharding = jax.typeof(z).sharding
         placed = {"out_sharding": sharding if sharding.mesh.explicit_axes else None}
         z += lax.broadcast_in_dim(shift, z.shape, self.problem.stats_axes, **placed).astype(z.dtype)
         z = z + arrays["residual"] if "residual" in arrays else z
-        activation = self.problem.norm.activation
         if activation is None:
             return z
         return _selected(activation, z) if activation.only_selects else activation(z)

@@ -28,8 +28,6 @@ def handlers():
     """The address of each custom call's handler, made fit for the CPU platform."""
     native = extension.native()
     native.set_cudnn_paths([str(library())])
-    if native.cudnn_version() != _MOCK_VERSION:
-        pytest.skip("this process has the real cuDNN loaded, but no GPU to run it on")
     on_host = ctypes.CDLL(str(library())).OnHost
     on_host.restype, on_host.argtypes = ctypes.c_void_p, (ctypes.c_size_t, ctypes.c_void_p)
     prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
@@ -51,6 +49,8 @@ def _register():
 def cudnn_on_cpu():
     """Makes the `cudnn` backend accept the CPU platform, on all threads."""
     _register()
+    if extension.native().cudnn_version() != _MOCK_VERSION:
+        pytest.skip("this process has the real cuDNN loaded, but no GPU to run it on")
     on_other_platforms = cudnn.absence
 
     def absence(platform):

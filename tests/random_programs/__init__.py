@@ -133,6 +133,12 @@ class Program:
         unfused, actual = original(self.x), self.runner(bn.fuse)(self.x)
         types = jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), (unfused, actual))
         assert types[0] == types[1], self
+        if (
+            self.dtype == "float16"
+            and not np.isfinite(np.concatenate(_grouped(unfused), None)).all()
+        ):
+            self.dtype = "bfloat16"  # The original overflows, and so is no yardstick.
+            return self.check()
         eps = float(jnp.finfo(self.dtype).eps)
         expected, floor = unfused, 2e-4
         if self.dtype != "float32":

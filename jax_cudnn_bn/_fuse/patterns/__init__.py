@@ -33,7 +33,7 @@ EARLY: tuple[Pattern, ...] = (
 LATE: tuple[Pattern, ...] = (
     ("cast", casts.absorb_output),
     ("readers", readers.describe),
-    ("padding", padding.even_out),
+    ("padding", padding.spare_copies),
     ("upsampling", upsampling.as_product),
     ("readers", readers.split_cotangent),
     ("linear", linear.absorb),

@@ -47,8 +47,10 @@ def _refusal(graph: Graph, x: Atom, last: Node, known: str | None) -> str | None
         graph, added.result if isinstance(added, Match) else last.result
     )
     names = [f.activation.name if f.activation else None for f in functions]
-    known = known or next(filter(None, names), "another function" if names else None)
-    return fold_rule.refusal(_kind(layer), type_of(layer.result), type_of(weights), known)
+    known = known or next(filter(None, names), None)
+    if names and not known:
+        return "a function follows that XLA fuses with the norm"
+    return fold_rule.refusal(type_of(layer.result), type_of(weights), known)
 
 
 def absorb(unit: Unit, stems: bool, pools: bool) -> None:
@@ -101,17 +103,6 @@ def absorb(unit: Unit, stems: bool, pools: bool) -> None:
 def _static_size(value: Atom) -> float:
     size = type_of(value).size
     return size if isinstance(size, int) else float("inf")
-
-
-def _kind(layer: Node) -> fold_rule.Kind:
-    params = layer.eqn.params
-    if layer.name == "dot_general":
-        return "dense layer"
-    if any(step != 1 for step in params["lhs_dilation"]):
-        return "transposed convolution"
-    inputs = type_of(layer.eqn.invars[1]).shape[params["dimension_numbers"].rhs_spec[1]]
-    is_depthwise = inputs == 1 and params["feature_group_count"] > 1
-    return "depthwise convolution" if is_depthwise else "convolution"
 
 
 def _weights_of(found: tuple[views.Path, Node], channel_axis: int) -> tuple[int, int] | None:

@@ -29,7 +29,8 @@ def find(unit: Unit) -> Pool | None:
     node = unit.graph.only_reader(path.end)
     pads: list[Node] = []
     if node and _is_neutral_pad(unit, node):
-        node, pads = unit.graph.only_reader(node.result), [node]
+        pads.append(node)
+        node = unit.graph.only_reader(node.result)
     if node is None or node.eqn.primitive is not primitives.reduce_window_max_p:
         return None
     padding = node.eqn.params["padding"]

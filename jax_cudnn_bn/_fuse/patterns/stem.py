@@ -29,19 +29,27 @@ def rewritten(unit: Unit, node: Node) -> Callable[..., jax.Array] | None:
     """The faster form of the unit's layer, if it has one."""
     if node.eqn.primitive is not primitives.conv_general_dilated_p or not _is_stem(node):
         return None
-    if reason := convolution_rules.stem_refusal(type_of(node.eqn.invars[0])):
+    params, shape = node.eqn.params, type_of(node.result).shape
+    x, weights = map(type_of, node.eqn.invars)
+    if reason := convolution_rules.stem_refusal(x, params["precision"]):
         unit.notes.append(f"the convolution before it stays: {reason}")
         return None
-    params, shape = node.eqn.params, type_of(node.result).shape
     _, features, *_, along_row = params["dimension_numbers"].out_spec
-    neighbours = convolution_rules.stem_neighbours(shape[along_row], shape[features])
+    window, strides = (
+        weights.shape[params["dimension_numbers"].rhs_spec[-1]],
+        params["window_strides"],
+    )
+    neighbours = convolution_rules.stem_neighbours(
+        shape[along_row], shape[features], window, strides[-1]
+    )
+    if neighbours * math.prod(strides) == 1:
+        return None
     return functools.partial(convolutions.by_space_to_depth, params=params, neighbours=neighbours)
 
 
 def _is_stem(node: Node) -> bool:
     params, (x, weights) = node.eqn.params, map(type_of, node.eqn.invars)
     _, features, *spatial = params["dimension_numbers"].lhs_spec
-    window = [weights.shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:]]
     groups = params["feature_group_count"], params["batch_group_count"]
     return (
         all(n == 1 for n in (*groups, *params["lhs_dilation"], *params["rhs_dilation"]))
@@ -50,6 +58,6 @@ def _is_stem(node: Node) -> bool:
         )
         and not any(weights.sharding.spec)
         and x.shape[features] <= convolutions.STEM_CHANNELS
-        and math.prod((*params["window_strides"], *window)) > 1
+        and bool(spatial)
         and type_of(node.result).size != 0
     )

@@ -1,0 +1,67 @@
+"""Compares a pretrained ResNet-50's errors with every norm folded and with none, against float64.
+
+The model, the photographs and their credits are those of `examples/finetune_resnet.py`.
+
+    python -m benchmarks.folding_accuracy
+"""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+import jax_cudnn_bn as bn
+from benchmarks.accuracy import error
+from benchmarks.ops.report import table
+from examples import finetune_resnet as example
+from jax_cudnn_bn._routing import fold_rule
+
+
+def results(apply: Callable[..., Any], variables: Any, images: np.ndarray) -> dict[str, np.ndarray]:
+    """The logits, and the gradients of each kind of variable."""
+
+    def loss(variables: Any, images: jax.Array) -> jax.Array:
+        logits = apply(variables, images).astype(images.dtype)
+        return -jnp.trace(jax.nn.log_softmax(logits))
+
+    found = {"logits": [jax.jit(apply)(variables, images)]}
+    gradients = jax.jit(jax.grad(loss))(variables, images)
+    for (*_, kind), gradient in traverse_util.flatten_dict(gradients).items():
+        found.setdefault(f"d{kind}", []).append(gradient)
+    return {name: np.concatenate([np.float64(a).ravel() for a in found[name]]) for name in found}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Check folding on a trained model.")
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--side", type=int, default=128)
+    arguments = parser.parse_args()
+    variables = example.pretrained()
+    images, _ = example.crops(np.random.default_rng(0), arguments.batch, arguments.side)
+    with jax.enable_x64(True):
+        wide = jax.tree.map(np.float64, (variables, images))
+        exact = results(example.ResNet(dtype=jnp.float64).apply, *wide)
+    rows, worst = [], 0.0
+    for dtype in "bfloat16", "float16", "float32":
+        apply = example.ResNet(dtype=dtype).apply
+        with mock.patch.object(fold_rule, "refusal", return_value=None):
+            if not all(
+                "fold" in call.before for call in bn.fuse(apply).report(variables, images).calls
+            ):
+                raise SystemExit("A norm is not folded.")
+            both = [results(function, variables, images) for function in (apply, bn.fuse(apply))]
+        pairs = [[error(found[name], exact[name]) for found in both] for name in exact]
+        rows.append([dtype, *(f"{stock:.1e} / {folded:.1e}" for stock, folded in pairs)])
+        worst = max(worst, *(folded / stock for stock, folded in pairs))
+    print(table(["Flax / folded", *exact], rows))
+    if not worst <= 2:
+        raise SystemExit(f"An error is {worst:.1f} times Flax's.")
+
+
+if __name__ == "__main__":
+    main()
