@@ -170,6 +170,28 @@ def test_groups_of_replicas(host_kernels):
     assert assert_unchanged(jax.shard_map(local, **specs), x).launches == harness.SPLIT
 
 
+@pytest.mark.parametrize("scale_spec", [P(), P("copy")], ids=["shared scale", "own scale"])
+def test_an_axis_along_which_x_is_only_repeated(host_kernels, scale_spec):
+    def local(x, scale):
+        mean = lax.pmean(x.mean((0, 1, 2)), ("part", "copy"))
+        var = lax.pmean(jnp.square(x - mean).mean((0, 1, 2)), ("part", "copy"))
+        return jax.nn.relu((x - mean) * lax.rsqrt(var + 0.1) * scale[0]), var
+
+    mesh = jax.sharding.Mesh(np.reshape(host_kernels, (2, 2)), ("part", "copy"))
+    specs = {"in_specs": (P("part"), scale_spec), "out_specs": (P("part", *scale_spec), P())}
+    function = jax.shard_map(local, mesh=mesh, **specs)
+    assert "cuda_moments" in assert_unchanged(function, X, normal(1, (2, 8))).launches
+
+
+def test_sharded_channels(host_kernels):
+    with jax.set_mesh(jax.make_mesh((2, 2), ("rows", "channels"), devices=host_kernels)):
+        x = jax.device_put(X, P("rows", None, None, "channels"))
+        function = then_relu(STANDARD["rsqrt"])
+        assert assert_unchanged(function, x, *jax.device_put((SCALE, BIAS), P())).backends == {
+            "cuda"
+        }
+
+
 def test_a_mask_passes_on_the_same_nans():
     layer, mask = nn.BatchNorm(False), (X > -1) & (np.arange(8) != 2)
     variables = layer.init(jax.random.key(0), X)

@@ -86,11 +86,12 @@ def resnet18(variant: Variant, shallow: bool, disable: Sequence[str] = ()) -> Mo
     def apply(params: Any, stats: Any, images: jax.Array, training: bool) -> Result:
         net = eqx.combine(jax.tree.map(lambda leaf: leaf.astype(DTYPE), params), static)
         net = eqx.nn.inference_mode(net, not training)
-        forward = jax.vmap(net, in_axes=(0, None), out_axes=(0, None), axis_name="batch")
-        return (bn.fuse(forward, disable=disable) if variant in WITH_FUSE else forward)(
-            images, stats
-        )
+        return jax.vmap(net, (0, None), (0, None), axis_name="batch")(images, stats)
 
     return Model(
-        shapes, state, apply, channels_first=True, fan_in=lambda shape: math.prod(shape[1:])
+        shapes,
+        state,
+        bn.fuse(apply, disable=disable) if variant in WITH_FUSE else apply,
+        channels_first=True,
+        fan_in=lambda shape: math.prod(shape[1:]),
     )

@@ -195,6 +195,7 @@ READERS = [
     lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2)),
     lambda s: s.to(s.skip, _convolved(s, s.h.swapaxes(1, 2), 5, 2, feature_group_count=CHANNELS)),
     lambda s: s.to(s.skip, _convolved(s, s.h, 2, 1, [(1, 1)] * 2, lhs_dilation=(2, 2))),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2, [(1, 1)] * 2, feature_group_count=CHANNELS)),
     lambda s: s.to(s.h, jnp.sin(s.h)),
     lambda s: s.to(s.h, s.h),
     lambda s: s.to(s.h, s.h.astype(s.dtype), jnp.sin(s.h.astype(s.dtype))),

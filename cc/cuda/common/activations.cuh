@@ -64,7 +64,10 @@ struct Elu : Smooth {
   BN_DEVICE float Value(float z) const {
     // Near zero, subtracting one would cancel.
     const float series = z * fmaf(z, fmaf(z, fmaf(z, 1.0f / 24, 1.0f / 6), 0.5f), 1);
-    return z > 0 ? z : parameter * (z > -0.08f ? series : FastExp(z) - 1);
+    // Each side is computed before it is chosen, or the lanes of a warp would branch apart.
+    const float direct = FastExp(z) - 1;
+    const float negative = parameter * (z > -0.08f ? series : direct);
+    return z > 0 ? z : negative;
   }
   BN_DEVICE float Slope(float z) const { return z > 0 ? 1 : parameter * FastExp(z); }
 };

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse.graph import Graph, Node, type_of
 from jax_cudnn_bn._fuse.stock import elements
 from jax_cudnn_bn._fuse.stock.algebra import Algebra
@@ -165,6 +166,13 @@ class Statistics(Algebra):
 
         summed = frozenset(axis for axis in summand.axes if axis.sum is node)
         names = tuple(axis for axis in axes if not isinstance(axis, int | np.integer))
+        copies = 1
+        if node.name == "psum_invariant":  # Types then show along which axes x is only repeated.
+            varying = _compat.varying_axes(self.x.value.aval)
+            copies = math.prod(lax.axis_size(name) for name in names if name not in varying)
+            names = tuple(name for name in names if name in varying)
+            if copies > 1 and not all(map(_is_unmasked_moment, polynomial.symbols)):
+                return None
         replicas = Replicas(names, node.eqn.params.get("axis_index_groups"))
         total = Polynomial.constant(0)
         for monomial, coefficient in polynomial.terms.items():
@@ -172,7 +180,7 @@ class Statistics(Algebra):
             term = _over_replicas(term, replicas) if term and names else term
             if term is None:
                 return None
-            total += term * Polynomial.constant(coefficient)
+            total += term * Polynomial.constant(coefficient * copies)
         return total
 
     def _is_of_x(self, symbol: Any) -> bool:
@@ -236,12 +244,15 @@ def _count(mask: Element) -> Polynomial:
     return Polynomial.symbol(_Count(Element(mask.value, tuple(index))))
 
 
+def _is_unmasked_moment(symbol: Any) -> bool:
+    return isinstance(symbol, _Moment) and symbol.sample.mask is None
+
+
 def _over_replicas(term: Polynomial, replicas: Replicas) -> Polynomial | None:
     """A sum over named axes, of one moment of each replica times what all replicas share."""
     ((monomial, coefficient),) = term.terms.items()
     size = len(replicas.groups[0]) if replicas.groups else lax.axis_size(replicas.names)
-    is_unmasked = (isinstance(s, _Moment) and s.sample.mask is None for s in monomial)
-    if not all(is_unmasked) or not isinstance(size, int):
+    if not all(map(_is_unmasked_moment, monomial)) or not isinstance(size, int):
         return None
     if replicas.groups and any(len(group) != size for group in replicas.groups):
         return None

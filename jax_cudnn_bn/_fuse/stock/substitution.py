@@ -47,6 +47,11 @@ class Substitution:
     def train(self, statistics: Statistics, sample: Sample) -> bool:
         """One call, unless the scale or the bias depends on the statistics."""
         found, call = self._found, self._call.with_norm(replicas=sample.replicas)
+        # One call would type the statistics as varying wherever a parameter does.
+        parameters = (*found.scale.symbols, *found.bias.symbols)
+        x_varies, *others = (_compat.varying_axes(e.value.aval) for e in (found.x, *parameters))
+        if not all(axes <= x_varies for axes in others):
+            return False
         operands: Operands = {"x": found.x, "scale": found.scale, "bias": found.bias}
         results = {self._y: "y"} | _statistics(statistics, sample)
         return self._replace(norm.training, call, operands, results)
