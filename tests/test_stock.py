@@ -173,8 +173,8 @@ def test_groups_of_replicas(host_kernels):
 @pytest.mark.parametrize("scale_spec", [P(), P("copy")], ids=["shared scale", "own scale"])
 def test_an_axis_along_which_x_is_only_repeated(host_kernels, scale_spec):
     def local(x, scale):
-        mean = lax.pmean(x.mean((0, 1, 2)), ("part", "copy"))
-        var = lax.pmean(jnp.square(x - mean).mean((0, 1, 2)), ("part", "copy"))
+        mean = lax.pmean(lax.pmean(x.mean((0, 1, 2)), "part"), "copy")
+        var = lax.pmean(lax.pmean(jnp.square(x - mean).mean((0, 1, 2)), "copy"), "part")
         return jax.nn.relu((x - mean) * lax.rsqrt(var + 0.1) * scale[0]), var
 
     mesh = jax.sharding.Mesh(np.reshape(host_kernels, (2, 2)), ("part", "copy"))
@@ -186,7 +186,10 @@ def test_an_axis_along_which_x_is_only_repeated(host_kernels, scale_spec):
 def test_sharded_channels(host_kernels):
     with jax.set_mesh(jax.make_mesh((2, 2), ("rows", "channels"), devices=host_kernels)):
         x = jax.device_put(X, P("rows", None, None, "channels"))
-        function = then_relu(STANDARD["rsqrt"])
+
+        def function(*args):
+            return jnp.sin(then_relu(STANDARD["rsqrt"])(*args)).sum()
+
         assert assert_unchanged(function, x, *jax.device_put((SCALE, BIAS), P())).backends == {
             "cuda"
         }
