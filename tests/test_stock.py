@@ -101,11 +101,9 @@ def test_a_transformer_compiles_to_the_same_program():
 
     model, x = nn.Sequential([Block(), nn.remat(Block)(), nn.jit(Block)()]), X[:, :, 0]
     variables = jax.eval_shape(model.init, jax.random.key(0), x)
-    plain, fused = (
-        harness.lowered_for_cuda(with_gradients(apply), variables, x)
-        for apply in (model.apply, bn.fuse(model.apply))
-    )
-    assert plain == fused
+    fused, unsearched = bn.fuse(model.apply), bn.fuse(model.apply, disable="stock")
+    for pair in (fused, model.apply), map(with_gradients, (fused, unsearched)):
+        assert len({harness.lowered_for_cuda(apply, variables, x) for apply in pair}) == 1
 
 
 @pytest.mark.parametrize(

@@ -313,6 +313,10 @@ def block(rng):
     def maybe(chance, options):
         return [rng.choice(options)] if rng.random() < chance else []
 
+    if rng.random() < 0.15:  # The patterns for y's readers need a norm with little else.
+        norm = rng.choice([NORMS[0], STOCK_NORMS[0], _frozen])
+        plain = [*maybe(0.5, LAYERS), norm, *maybe(0.8, ACTIVATIONS[:3])]
+        return [_start_block, *plain, rng.choice(READERS[:9])]
     return [
         _start_block,
         *maybe(0.5, LAYERS),
