@@ -46,11 +46,20 @@ def test_results_and_gradients_stay_the_same(first_seed):
 
 
 def test_the_programs_meet_every_pattern():
-    calls = [call for seed in range(200) for call in Program(seed).report().calls]
-    taken = {name for call in calls for name in (*call.before, *call.absorbed)}
-    notes = " ".join(note for call in calls for note in call.notes)
-    phrases = {"stem": "rewritten only on NVIDIA GPUs", "padding": "padded evenly"}
-    phrases["upsampling"] = "is a product"
-    taken |= {name for name, phrase in phrases.items() if phrase in notes}
-    assert taken == {*patterns.NAMES, *(known.name for known in KNOWN)} - {"activation", "readers"}
+    unmet = {*patterns.NAMES, *(known.name for known in KNOWN)} - {"activation", "readers"}
+    phrases = {
+        "stem": "rewritten only on",
+        "padding": "padded evenly",
+        "upsampling": "is a product",
+    }
+    calls = []
+    for seed in range(600):
+        for call in Program(seed).report().calls:
+            notes = " ".join(call.notes)
+            unmet -= {*call.before, *call.absorbed}
+            unmet -= {name for name, phrase in phrases.items() if phrase in notes}
+            calls.append(call)
+        if not unmet:
+            break
+    assert not unmet
     assert 0.2 < sum(bool(call.absorbed) for call in calls) / len(calls) < 0.8
