@@ -55,7 +55,9 @@ def exact(call, arrays):
 
 
 def errors(call, arrays, launches):
-    outcome = harness.run(functools.partial(step, call), arrays)
+    # Some versions of XLA would skip the rounding of the layer's result, which the model has.
+    options = {"xla_allow_excess_precision": False}
+    outcome = harness.run(functools.partial(step, call), arrays, compiler_options=options)
     assert outcome.launches == launches
     wanted, got = exact(call, arrays), jax.device_get(outcome.result)
     if "copy" in got:
@@ -229,7 +231,8 @@ def test_every_run_gives_the_same_bits_in_a_cuda_graph_too(tmp_path):
     graphed = lowered.compile({"xla_gpu_graph_min_graph_size": 1, "xla_dump_to": str(tmp_path)})
     (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     before, _, inside = thunks.read_text().partition("kCommandBuffer")
-    assert "kCustomCall" not in before and inside.count("kCustomCall") == 4
+    assert "kCustomCall" not in before
+    assert sum("kCustomCall" in line for line in inside.splitlines()) == 4
     arrays = jax.device_put(arrays)
     first = lowered.compile({"xla_gpu_enable_command_buffer": ""})(arrays)
     for results in [graphed(arrays) for _ in range(20)]:
