@@ -2,10 +2,11 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "cuda/common/device.h"
+#include "cuda/trial.h"
 #include "cudnn/library.h"
 #include "ffi/cuda_handlers.h"
 #include "ffi/cudnn_handlers.h"
@@ -20,26 +21,40 @@ nb::capsule Capsule(XLA_FFI_Handler* handler) {
   return nb::capsule(reinterpret_cast<void*>(handler));
 }
 
+nb::dict Stages(XLA_FFI_Handler* execute, XLA_FFI_Handler* initialize) {
+  nb::dict stages;
+  stages["execute"] = Capsule(execute);
+  if (initialize) stages["initialize"] = Capsule(initialize);
+  return stages;
+}
+
 nb::dict Targets() {
   nb::dict targets;
   for (const auto& table :
        {bn::ffi::CudaHandlers(), bn::ffi::LinearHandlers(), bn::ffi::CudnnHandlers()}) {
     for (const bn::ffi::Target& target : table) {
-      nb::dict stages;
-      stages["execute"] = Capsule(target.execute);
-      if (target.initialize) stages["initialize"] = Capsule(target.initialize);
-      targets[target.name] = stages;
+      targets[target.name] = Stages(target.execute, target.initialize);
+      if (!target.uncaptured) continue;
+      const std::string twin = std::string(target.name) + "_uncaptured";
+      targets[twin.c_str()] = Stages(target.uncaptured, target.initialize);
     }
   }
   return targets;
+}
+
+std::pair<std::optional<std::string>, bool> TryKernels(int ordinal) {
+  const bn::cuda::Trial trial = bn::cuda::TryKernels(ordinal);
+  return {trial.failure, trial.under_mps};
 }
 
 }  // namespace
 
 NB_MODULE(_native, m) {
   m.attr("FFI_VERSION") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  m.attr("CUDA_VERSION") = bn::cuda::ToolkitVersion();
   m.def("targets", &Targets);
-  m.def("cuda_unavailable", &bn::cuda::Unavailable);
+  m.def("try_kernels", &TryKernels, nb::arg("ordinal"), nb::call_guard<nb::gil_scoped_release>());
+  m.def("driver_version", &bn::cuda::DriverVersion);
   m.def("set_cudnn_paths", &bn::cudnn::SetSearchPaths, nb::arg("paths"));
   m.def("cudnn_version", [] { return bn::cudnn::Library::Get().version; });
 }

@@ -23,15 +23,18 @@ find_python_package(jaxlib_package jaxlib)
 find_path(XLA_INCLUDE_DIR xla/ffi/api/ffi.h HINTS ${jaxlib_package} PATH_SUFFIXES include)
 require(XLA_INCLUDE_DIR "XLA's FFI headers" "Install jaxlib")
 
-find_python_package(cudnn_package nvidia.cudnn)
-find_path(CUDNN_INCLUDE_DIR cudnn.h
-  HINTS ${cudnn_package} PATHS /usr/local/cuda PATH_SUFFIXES include)
-require(CUDNN_INCLUDE_DIR "cuDNN's headers" "Install nvidia-cudnn-cu13")
-
-if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  find_python_package(cuda_package nvidia.cu13)
-  find_program(CMAKE_CUDA_COMPILER nvcc
-    HINTS ${cuda_package} PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CMAKE_PATH)
+if(NOT CMAKE_CUDA_COMPILER AND DEFINED ENV{CUDACXX})
+  find_program(CMAKE_CUDA_COMPILER "$ENV{CUDACXX}" REQUIRED)
+elseif(NOT CMAKE_CUDA_COMPILER)
+  find_python_package(folders nvidia.cu13)
+  file(GLOB installed /usr/local/cuda*)
+  list(SORT installed COMPARE NATURAL ORDER DESCENDING)
+  list(APPEND folders $ENV{CUDA_HOME} $ENV{CUDA_PATH})
+  list(TRANSFORM folders APPEND /bin/nvcc)
+  list(TRANSFORM installed APPEND /bin/nvcc)
+  find_program(on_path nvcc NO_CMAKE_PATH)
+  choose_compiler(chosen ${folders} ${on_path} ${installed})
+  set(CMAKE_CUDA_COMPILER "${chosen}" CACHE FILEPATH "nvcc" FORCE)
   require(CMAKE_CUDA_COMPILER "nvcc" "Install the CUDA packages that pyproject.toml lists")
 endif()
 

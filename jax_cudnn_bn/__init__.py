@@ -1,6 +1,6 @@
 """Fast, accurate batch normalisation for JAX."""
 
-from jax_cudnn_bn import config
+from jax_cudnn_bn import _jax_version, _rehearsal, config  # noqa: F401 (the first checks JAX)
 from jax_cudnn_bn._api import (
     Moments,
     batch_norm_inference,
@@ -30,3 +30,5 @@ __all__ = [
     "moments",
     "update_running_stats",
 ]
+
+_rehearsal.check_jax()

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 import jax_cudnn_bn as bn
-from jax_cudnn_bn._backends import BACKENDS, extension
-from jax_cudnn_bn._routing.route import platform_of
+from jax_cudnn_bn._backends import BACKENDS, cards, extension
+from jax_cudnn_bn._routing.route import target_of
 
-_PACKAGES = ("jax-cudnn-bn", "jax", "jaxlib", "jax-cuda13-plugin", "flax", "equinox")
+_PACKAGES: tuple[str, ...] = ("jax-cudnn-bn", "jax", "jaxlib", "flax", "equinox")
+_PACKAGES += ("jax-cuda12-plugin", "jax-cuda13-plugin")
 _SHAPE = (8, 6, 6, 16)
 _TOLERANCE = 1e-4
 
@@ -34,7 +35,11 @@ def _extension_state() -> dict[str, str]:
     except RuntimeError as error:
         cudnn = str(error)
     major, minor = native.FFI_VERSION
-    return {"extension": f"loaded, built for XLA FFI {major}.{minor}", "cuDNN": cudnn}
+    toolkit = f"{native.CUDA_VERSION // 1000}.{native.CUDA_VERSION % 1000 // 10}"
+    lines = {"extension": f"loaded, built with CUDA {toolkit} for XLA FFI {major}.{minor}"}
+    for card in cards.local():
+        lines[str(card)] = cards.fault(target_of(card)) or "loads the kernels"
+    return lines | {"cuDNN": cudnn}
 
 
 def _largest_error(backend: str) -> float:
@@ -55,9 +60,8 @@ def _largest_error(backend: str) -> float:
 
 def _backend_state(backend: str) -> tuple[str, bool]:
     """A description, and whether it is free of faults. A backend that is absent has none."""
-    default_platform = platform_of(jax.devices()[0])
     try:
-        if reason := BACKENDS[backend].absence(default_platform):
+        if reason := BACKENDS[backend].absence(target_of(jax.local_devices()[0])):
             return f"unavailable: {reason}", True
         error = _largest_error(backend)
     except Exception as failure:  # The other backends still deserve their report.

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import InconclusiveDimensionOperation
 
-from jax_cudnn_bn import config
+from jax_cudnn_bn import _compat, config
 from jax_cudnn_bn._primitives.placement import placed_like_x
 from jax_cudnn_bn._spec import activations
 from jax_cudnn_bn._spec.activations import Activation, Function
@@ -145,7 +145,7 @@ def _epsilon(epsilon: Any) -> float:
 def split_activation(activation: Any) -> tuple[Activation | None, Function | None]:
     """What the call computes, or else the function to apply after it."""
     if callable(activation):
-        known = activations.of_function(activation)
+        known = None if _compat.failure() else activations.of_function(activation)
         return (known, None) if known else (None, activation)
     if activation is not None and activation not in tuple(activations.BY_NAME):
         raise ValueError(

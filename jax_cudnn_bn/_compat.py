@@ -2,26 +2,69 @@
 
 import contextlib
 import dataclasses
+import inspect
+import math
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import config as _config
-from jax._src import core as _core
-from jax._src.dispatch import apply_primitive
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives, unmapped_aval
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
-
-__all__ = ["apply_primitive"]
 
 T = TypeVar("T")
 
 _WIDE_TYPES = frozenset(map(np.dtype, ("float64", "int64", "uint64", "complex128")))
+
+# What this JAX was found to lack. With any entry, no primitive of ours may be bound.
+faults: list[str] = []
+
+
+def failure() -> str | None:
+    if not faults:
+        return None
+    return (
+        f"JAX {jax.__version__} lacks a private part that it uses ({faults[0]}); "
+        "upgrade jax_cudnn_bn, or install an older JAX"
+    )
+
+
+def _private(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        faults.append(name.replace(":", "."))
+        return None
+
+
+_apply_primitive = _private("jax._src.dispatch:apply_primitive")
+_backends_have_started = _private("jax._src.xla_bridge:backends_are_initialized")
+_check_vma = _private("jax._src.config:_check_vma")
+_NamedAxisEffect = _private("jax._src.core:NamedAxisEffect")
+_primitives_given_devices = _private("jax._src.dispatch:prim_requires_devices_during_lowering")
+_trace_context = _private("jax._src.core:trace_ctx")
+
+_LOWERING_STATE = {
+    "interpreters.mlir:LoweringParameters": ("for_export",),
+    "interpreters.mlir:LoweringRuleContext": ("module_context", "platforms", "replace"),
+    "interpreters.mlir:ModuleContext": (
+        "axis_context",
+        "backend",
+        "lowering_parameters",
+        "replace",
+    ),
+    "sharding_impls:ShardingContext": ("abstract_mesh", "device_assignment", "num_devices"),
+    "sharding_impls:SPMDAxisContext": ("manual_axes", "mesh"),
+}
+for _name, _fields in _LOWERING_STATE.items():
+    if _class := _private(f"jax._src.{_name}"):
+        _present = {*dir(_class), *inspect.get_annotations(_class)}
+        faults += [f"{_class.__name__}.{field}" for field in _fields if field not in _present]
 
 # Types
 
@@ -45,7 +88,7 @@ def with_varying_axes(aval: Any, axes: frozenset[Any]) -> Any:
 
 def batched(aval: Any, axis_data: Any) -> Any:
     """With a vmap's axis in front."""
-    return _core.unmapped_aval(axis_data.size, 0, aval, axis_data.explicit_mesh_axis)
+    return unmapped_aval(axis_data.size, 0, aval, axis_data.explicit_mesh_axis)
 
 
 def in_precision_of_types(*avals: Any) -> contextlib.AbstractContextManager[Any]:
@@ -56,11 +99,31 @@ def in_precision_of_types(*avals: Any) -> contextlib.AbstractContextManager[Any]
 # Lowering
 
 
+def run_eagerly(primitive: Any, *operands: Any, **params: Any) -> Any:
+    return _apply_primitive(primitive, *operands, **params)
+
+
+def backends_have_started() -> bool:
+    return _backends_have_started()
+
+
+def lower_for_each_device(operations: Iterable[Any]) -> None:
+    """Has JAX tell their lowering its devices, which forbids lowering them on an abstract mesh."""
+    _primitives_given_devices.update(operations)
+
+
+def devices(ctx: mlir.LoweringRuleContext) -> tuple[Any, ...]:
+    """Those that the program runs on, or none if JAX does not say."""
+    if isinstance(mesh(ctx), jax.sharding.Mesh):
+        return tuple(mesh(ctx).devices.flat)
+    return tuple(getattr(ctx.module_context.axis_context, "device_assignment", None) or ())
+
+
 @contextlib.contextmanager
 def untyped_replicas(ctx: mlir.LoweringRuleContext) -> Iterator[mlir.LoweringRuleContext]:
     """Lowers as under `check_vma=False`: abstract evaluation has settled what varies."""
     avals = [with_varying_axes(aval, frozenset()) for aval in ctx.avals_in]
-    with _config._check_vma(False):
+    with _check_vma(False):
         yield ctx.replace(avals_in=avals)
 
 
@@ -90,17 +153,15 @@ def unpartitioned_devices(ctx: mlir.LoweringRuleContext) -> int:
     context: Any = ctx.module_context.axis_context
     if not hasattr(context, "mesh"):
         return getattr(context, "num_devices", 1)
-    devices = context.mesh.size
-    for axis in context.manual_axes:
-        devices //= context.mesh.shape[axis]
-    return devices
+    return context.mesh.size // math.prod(context.mesh.shape[axis] for axis in context.manual_axes)
 
 
 def any_device(ctx: mlir.LoweringRuleContext) -> Any:
     """A local device of the backend being compiled for; None when lowering without one."""
     backend = ctx.module_context.backend
     # A compile-only topology has a backend, but no devices.
-    return None if backend is None else next(iter(backend.local_devices()), None)
+    local = [] if backend is None else backend.local_devices()
+    return max(local, key=devices(ctx).__contains__, default=None)
 
 
 def with_mesh(ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> mlir.LoweringRuleContext:
@@ -121,7 +182,7 @@ def with_mesh(ctx: mlir.LoweringRuleContext, mesh: AbstractMesh) -> mlir.Lowerin
 
 def has_side_effects(eqn: JaxprEqn) -> bool:
     # JAX records the use of a named axis as an effect, but it imposes no order.
-    return any(not isinstance(effect, _core.NamedAxisEffect) for effect in eqn.effects)
+    return any(not isinstance(effect, _NamedAxisEffect) for effect in eqn.effects)
 
 
 @contextlib.contextmanager
@@ -254,7 +315,7 @@ def with_checkpoint_body(
 
 def is_own_tracer(value: Any) -> bool:
     """Whether a value belongs to the trace that is current."""
-    return isinstance(value, jax.core.Tracer) and value._trace is _core.trace_ctx.trace
+    return isinstance(value, jax.core.Tracer) and value._trace is _trace_context.trace
 
 
 def evaluate(jaxpr: Any, constants: Sequence[Any]) -> list[Any]:

@@ -7,6 +7,7 @@ import jax
 
 from jax_cudnn_bn import _arguments, _layers, config
 from jax_cudnn_bn._backends.cudnn_request import training_request
+from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._routing.layout import Handover, axis_order
 from jax_cudnn_bn._routing.route import Site, Step
 from jax_cudnn_bn._routing.rules import Choice, UnsupportedError
@@ -74,10 +75,10 @@ def explain(
             f"explain got the keyword {name!r}, which is neither an argument of a call nor a "
             f"setting.{config.suggestion(name, (*known, 'training', 'platform', 'layer'))}"
         )
-    platform = _platform(platform)
+    target = _target(platform, x)
     problem = _describe(x, training, layer, options)
     replicas = Replicas(() if options.get("axis_name") is None else (options["axis_name"],))
-    site = Site(platform, replicas=replicas)
+    site = Site(target, replicas=replicas)
 
     steps: list[Step] = []
     error = None
@@ -88,18 +89,21 @@ def explain(
         error = str(refusal)
     subject = (
         f"batch_norm_{'training' if training else 'inference'} of {problem.dtype}"
-        f"{list(problem.shape)}, channel axes {problem.norm.channel_axes}, on {platform}"
+        f"{list(problem.shape)}, channel axes {problem.norm.channel_axes}, on {target.platform}"
     )
     passes = {step.pass_: step.choice for step in steps}
     return Plan(subject, passes, _notes(problem, {step.backend for step in steps}), error)
 
 
-def _platform(platform: str | None) -> str:
-    if platform is None:
-        return preview.default_platform()
-    if platform not in (*_PLATFORMS, "gpu"):
+def _target(platform: str | None, x: Any) -> Target:
+    if platform not in (None, *_PLATFORMS, "gpu"):
         raise ValueError(f"platform must be None or one of {_PLATFORMS}; got {platform!r}.")
-    return "cuda" if platform == "gpu" else platform
+    default = preview.default_target() if platform is None else Target(platform)
+    is_placed = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
+    return Target(
+        "cuda" if platform == "gpu" else default.platform,
+        tuple(x.devices()) if is_placed else default.devices,
+    )
 
 
 def _describe(x: Any, training: bool, layer: bool, options: dict[str, Any]) -> Problem:

@@ -1,5 +1,6 @@
 """A broken installation or machine gives a clear error or a right fallback, and work goes on."""
 
+import ctypes
 import sys
 import types
 import warnings
@@ -10,9 +11,10 @@ import numpy as np
 import pytest
 
 import jax_cudnn_bn as bn
-from jax_cudnn_bn._backends import extension
+from jax_cudnn_bn._backends import cards, extension
 from tests import harness, mock_cudnn
 from tests.cases import Case
+from tests.emulator.build import compiled
 
 X = jax.ShapeDtypeStruct((8, 4, 4, 16), jnp.float32)
 CASE = Case(X.shape, activation="relu")
@@ -20,13 +22,17 @@ CASE = Case(X.shape, activation="relu")
 
 @pytest.fixture
 def reload_extension(monkeypatch):
-    """Loads the extension anew, and returns the names that it registered."""
+    """Loads the extension anew, and returns the names that it registered for CUDA."""
 
     def reload():
-        registered = []
-        monkeypatch.setattr(
-            jax.ffi, "register_ffi_target", lambda n, *_, **__: registered.append(n)
-        )
+        registered, register = [], jax.ffi.register_ffi_target
+
+        def record(name, stages, platform):
+            return (
+                registered.append(name) if platform == "CUDA" else register(name, stages, platform)
+            )
+
+        monkeypatch.setattr(jax.ffi, "register_ffi_target", record)
         monkeypatch.setattr(extension, "_state", extension._load())
         jax.clear_caches()
         return registered
@@ -68,22 +74,22 @@ def test_an_extension_that_fails_to_load_keeps_the_cause(reload_extension, monke
     assert_falls_back_with_one_warning("GLIBCXX_9.9")
 
 
-@pytest.mark.parametrize(("major", "minor"), [(0, 2), (1, 0)])
-def test_a_jaxlib_with_other_ffi_headers_gets_no_handler(
-    reload_extension, monkeypatch, tmp_path, major, minor
+@pytest.mark.parametrize("version", [(0, 0), (0, 99), (1, 0)])
+def test_a_jaxlib_that_refuses_our_ffi_version_gets_no_handler(
+    reload_extension, monkeypatch, version
 ):
-    header = tmp_path / "xla/ffi/api/c_api.h"
-    header.parent.mkdir(parents=True)
-    header.write_text(f"#define XLA_FFI_API_MAJOR {major}\n#define XLA_FFI_API_MINOR {minor}\n")
-    monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
+    library = compiled((harness.ROOT / "tests/native/ffi_version.cc",), (jax.ffi.include_dir(),))
+    handler_of_version = ctypes.CDLL(str(library)).HandlerOfVersion
+    handler_of_version.restype = ctypes.c_void_p
+    stages = {"execute": jax.ffi.pycapsule(handler_of_version(*version))}
+    native = types.SimpleNamespace(FFI_VERSION=version, targets=lambda: {"any": stages})
+    monkeypatch.setitem(sys.modules, "jax_cudnn_bn._native", native)
     assert reload_extension() == []
-    assert_falls_back_with_one_warning(f"this jaxlib has {major}.{minor}")
+    assert_falls_back_with_one_warning("built for XLA FFI {}.{}, which JAX".format(*version))
 
 
-def test_a_driver_or_card_that_is_too_old(monkeypatch):
-    monkeypatch.setattr(extension.native(), "cuda_unavailable", lambda: "the driver is too old")
-    assert "the driver is too old" in bn.explain(X, platform="cuda", implementation="cuda").error
-    assert bn.explain(X, platform="cuda").backends == {"xla"}
+def test_loading_again_registers_every_call(reload_extension):
+    assert reload_extension() == list(extension.native().targets())
 
 
 def test_without_cudnn_a_named_mode_falls_back_to_the_kernels(monkeypatch):
@@ -91,7 +97,8 @@ def test_without_cudnn_a_named_mode_falls_back_to_the_kernels(monkeypatch):
         raise RuntimeError("cuDNN was not found")
 
     monkeypatch.setattr(extension.native(), "cudnn_version", missing)
-    monkeypatch.setattr(jax, "local_devices", lambda **_: jax.devices())
+    monkeypatch.setattr(cards, "of", lambda target: jax.devices())
+    monkeypatch.setattr(cards, "fault", lambda target: None)
     assert "cuDNN was not found" in bn.explain(X, platform="cuda", implementation="cudnn").error
     assert bn.explain(X, platform="cuda", mode="persistent").backends == {"cuda"}
 
@@ -100,7 +107,7 @@ _LOAD_CUDNN = """
 import os, sys
 from jax_cudnn_bn._backends import extension
 native = extension.native()
-for version in ["", "91002", "100100", "91200"]:
+for version in ["", "90701", "100100", "90800"]:
     os.environ["MOCK_CUDNN_VERSION"] = version
     native.set_cudnn_paths([sys.argv[1]] if version else [])
     try:
@@ -117,9 +124,9 @@ def test_the_loader_reports_an_unusable_cudnn_and_accepts_a_later_one(tmp_path):
     )
     missing, old, new, usable = harness.output_of(process).splitlines()
     assert missing.startswith("cuDNN was not found")
-    assert old.startswith("cuDNN 9.10 is not supported")
+    assert old.startswith("cuDNN 9.7 is not supported")
     assert new.startswith("cuDNN 10.1 is not supported")
-    assert usable == "91200"
+    assert usable == "90800"
 
 
 @pytest.mark.gpu

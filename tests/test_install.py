@@ -26,7 +26,7 @@ class TestExtension:
         assert extension.failure() is None
         assert len(extension.target_names()) >= 9
         for name in extension.target_names():
-            assert re.fullmatch(r"jax_cudnn_bn_(cuda|cudnn)_\w+_v\d+", name)
+            assert re.fullmatch(r"jax_cudnn_bn_(cuda|cudnn)_\w+_v\d+(_uncaptured)?", name)
 
     def test_the_stub_lists_what_it_exports(self):
         stub = ast.parse((PACKAGE / "_native.pyi").read_text()).body

@@ -1,10 +1,10 @@
 // A batch-norm problem, and its translation into cuDNN's descriptors.
 #pragma once
 
-#include <cudnn.h>
-
 #include <cstdint>
 #include <memory>
+
+#include "cudnn/abi.h"
 
 namespace bn::cudnn {
 

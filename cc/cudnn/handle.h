@@ -1,9 +1,9 @@
 // cuDNN handles, one for each stream of each device.
 #pragma once
 
-#include <cudnn.h>
-
 #include <mutex>
+
+#include "cudnn/abi.h"
 
 namespace bn::cudnn {
 

@@ -12,9 +12,9 @@ namespace bn::cudnn {
 namespace {
 
 constexpr char kSoname[] = "libcudnn.so.9";
-// The oldest that JAX's CUDA 13 plugin accepts. The batch-norm calls are deprecated, and nothing
+// The oldest that JAX's CUDA 12 plugin accepts. The batch-norm calls are deprecated, and nothing
 // promises them to the next major version.
-constexpr size_t kOldestVersion = 91200;
+constexpr size_t kOldestVersion = 90800;
 constexpr size_t kNextMajorVersion = 100000;
 
 std::mutex loading;
@@ -26,7 +26,8 @@ void* Open() {
     if (void* packaged = dlopen(path.c_str(), RTLD_NOW)) return packaged;
   }
   if (void* system = dlopen(kSoname, RTLD_NOW)) return system;
-  throw Error(std::string("cuDNN was not found (") + dlerror() + "); install jax[cuda13]");
+  throw Error(std::string("cuDNN was not found (") + dlerror() +
+              "); install jax[cuda12] or jax[cuda13]");
 }
 
 template <typename Function>
@@ -40,13 +41,13 @@ void CheckVersion(size_t version) {
   if (version >= kOldestVersion && version < kNextMajorVersion) return;
   throw Error("cuDNN " + std::to_string(version / 10000) + "." +
               std::to_string(version % 10000 / 100) +
-              " is not supported; install a 9.x release from 9.12 on");
+              " is not supported; install a 9.x release from 9.8 on");
 }
 
 Library Load() {
   void* file = Open();
   Library library;
-  library.version = Find<decltype(&::cudnnGetVersion)>(file, "cudnnGetVersion")();
+  library.version = Find<decltype(&abi::cudnnGetVersion)>(file, "cudnnGetVersion")();
   CheckVersion(library.version);
 #define BN_FIND(name) library.name = Find<decltype(library.name)>(file, #name);
   BN_CUDNN_FUNCTIONS(BN_FIND)

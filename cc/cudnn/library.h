@@ -1,31 +1,13 @@
 // Finds cuDNN at run time, so that the extension imports without it and shares JAX's copy.
 #pragma once
 
-#include <cudnn.h>
-
 #include <cstddef>
 #include <string>
 #include <vector>
 
-namespace bn::cudnn {
+#include "cudnn/abi.h"
 
-#define BN_CUDNN_FUNCTIONS(X)                                 \
-  X(cudnnGetErrorString)                                      \
-  X(cudnnGetLastErrorString)                                  \
-  X(cudnnCreate)                                              \
-  X(cudnnSetStream)                                           \
-  X(cudnnCreateTensorDescriptor)                              \
-  X(cudnnSetTensor4dDescriptor)                               \
-  X(cudnnDestroyTensorDescriptor)                             \
-  X(cudnnCreateActivationDescriptor)                          \
-  X(cudnnSetActivationDescriptor)                             \
-  X(cudnnDestroyActivationDescriptor)                         \
-  X(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize) \
-  X(cudnnGetBatchNormalizationBackwardExWorkspaceSize)        \
-  X(cudnnGetBatchNormalizationTrainingExReserveSpaceSize)     \
-  X(cudnnBatchNormalizationForwardTrainingEx)                 \
-  X(cudnnBatchNormalizationBackwardEx)                        \
-  X(cudnnBatchNormalizationForwardInference)
+namespace bn::cudnn {
 
 struct Library {
   // Throws Error if cuDNN is missing or of an unsupported version.
@@ -35,7 +17,7 @@ struct Library {
   void Check(cudnnStatus_t status, const char* function) const;
 
   size_t version = 0;
-#define BN_DECLARE(name) decltype(&::name) name = nullptr;
+#define BN_DECLARE(name) decltype(&abi::name) name = nullptr;
   BN_CUDNN_FUNCTIONS(BN_DECLARE)
 #undef BN_DECLARE
 };

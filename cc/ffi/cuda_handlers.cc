@@ -107,23 +107,27 @@ XLA_FFI_Error* HandleV2(XLA_FFI_CallFrame* frame) {
   return HandleWithParameter<Execute<kRun, kPhases, CudaCall::kVersion2>>(frame);
 }
 
-constexpr auto Initialize = InitializeWith<cuda::LoadKernels>;
+// Under MPS, CUDA forbids a cooperative launch in a graph's conditional node.
+template <XLA_FFI_Handler* kExecute>
+Target Named(const char* name) {
+  return {name, kExecute, InitializeWith<cuda::LoadKernels>, Uncaptured<kExecute>};
+}
 
 }  // namespace
 
 std::vector<Target> CudaHandlers() {
   return {
-      {"jax_cudnn_bn_cuda_forward_v1", HandleV1<RunForward, Phases::kBoth>, Initialize},
-      {"jax_cudnn_bn_cuda_moments_v1", HandleV1<RunForward, Phases::kReduce>, Initialize},
-      {"jax_cudnn_bn_cuda_normalise_v1", HandleV1<RunForward, Phases::kApply>, Initialize},
-      {"jax_cudnn_bn_cuda_backward_v1", HandleV1<RunBackward, Phases::kBoth>, Initialize},
-      {"jax_cudnn_bn_cuda_gradient_sums_v1", HandleV1<RunBackward, Phases::kReduce>, Initialize},
-      {"jax_cudnn_bn_cuda_input_gradient_v1", HandleV1<RunBackward, Phases::kApply>, Initialize},
-      {"jax_cudnn_bn_cuda_forward_v2", HandleV2<RunForward, Phases::kBoth>, Initialize},
-      {"jax_cudnn_bn_cuda_normalise_v2", HandleV2<RunForward, Phases::kApply>, Initialize},
-      {"jax_cudnn_bn_cuda_backward_v2", HandleV2<RunBackward, Phases::kBoth>, Initialize},
-      {"jax_cudnn_bn_cuda_gradient_sums_v2", HandleV2<RunBackward, Phases::kReduce>, Initialize},
-      {"jax_cudnn_bn_cuda_input_gradient_v2", HandleV2<RunBackward, Phases::kApply>, Initialize},
+      Named<HandleV1<RunForward, Phases::kBoth>>("jax_cudnn_bn_cuda_forward_v1"),
+      Named<HandleV1<RunForward, Phases::kReduce>>("jax_cudnn_bn_cuda_moments_v1"),
+      Named<HandleV1<RunForward, Phases::kApply>>("jax_cudnn_bn_cuda_normalise_v1"),
+      Named<HandleV1<RunBackward, Phases::kBoth>>("jax_cudnn_bn_cuda_backward_v1"),
+      Named<HandleV1<RunBackward, Phases::kReduce>>("jax_cudnn_bn_cuda_gradient_sums_v1"),
+      Named<HandleV1<RunBackward, Phases::kApply>>("jax_cudnn_bn_cuda_input_gradient_v1"),
+      Named<HandleV2<RunForward, Phases::kBoth>>("jax_cudnn_bn_cuda_forward_v2"),
+      Named<HandleV2<RunForward, Phases::kApply>>("jax_cudnn_bn_cuda_normalise_v2"),
+      Named<HandleV2<RunBackward, Phases::kBoth>>("jax_cudnn_bn_cuda_backward_v2"),
+      Named<HandleV2<RunBackward, Phases::kReduce>>("jax_cudnn_bn_cuda_gradient_sums_v2"),
+      Named<HandleV2<RunBackward, Phases::kApply>>("jax_cudnn_bn_cuda_input_gradient_v2"),
   };
 }
 

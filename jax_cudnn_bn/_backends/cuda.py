@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_cudnn_bn._backends import extension, xla
+from jax_cudnn_bn._backends import cards, extension, xla
 from jax_cudnn_bn._backends.custom_call import custom_call
+from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._spec import gate, operands
 from jax_cudnn_bn._spec.call import Pass
 from jax_cudnn_bn._spec.operands import STATS, SUMS, Arrays, only, without
@@ -38,11 +39,15 @@ _WORKSPACE_BYTES_PER_CHANNEL = 256 * 2 * 16
 _WORKSPACE_CHANNEL_CAP = 128
 
 
-def absence(platform: str) -> str | None:
-    return extension.absence(platform) or extension.native().cuda_unavailable()
+def absence(target: Target) -> str | None:
+    if reason := extension.absence(target.platform):
+        return reason
+    if fault := cards.fault(target):
+        extension.warn_once(f"jax_cudnn_bn runs without its own kernels, because {fault}")
+    return fault
 
 
-def refusal(pass_: Pass, problem: Problem) -> str | None:
+def refusal(pass_: Pass, problem: Problem, target: Target | None) -> str | None:
     if problem.dtype not in _DTYPES:
         return f"it takes float16, bfloat16 and float32, not {problem.dtype}"
     if problem.mask_shape and any(problem.mask_shape[a] != 1 for a in problem.norm.channel_axes):
@@ -175,8 +180,10 @@ def _call(pass_: Pass, problem: Problem, given: Arrays, names: tuple[str, ...]) 
     # The older call serves wherever it can, so that an export also runs on an older release.
     is_plain = problem.branch_shape is None and not problem.has_mixed_types
     is_first = is_plain and named["activation"] in ("none", "relu", "relu6", "silu")
+    # Under MPS, CUDA forbids these kernels' cooperative launches in a graph's conditional nodes.
+    suffix = "_uncaptured" if cards.any_under_mps() else ""
     results = custom_call(
-        f"cuda_{pass_}_v{1 if is_first else 2}",
+        f"cuda_{pass_}_v{1 if is_first else 2}{suffix}",
         (_for_kernel(name, array, problem) for name, array in given.items()),
         buffers,
         **(without(named, "parameter") if is_first else named),

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_bn._backends import extension, xla
+from jax_cudnn_bn._backends import cards, extension, xla
 from jax_cudnn_bn._backends.cudnn_request import Request, training_request
 from jax_cudnn_bn._backends.custom_call import custom_call
+from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._spec.call import Pass
 from jax_cudnn_bn._spec.operands import Arrays
 from jax_cudnn_bn._spec.problem import Problem
@@ -17,10 +18,10 @@ from jax_cudnn_bn._spec.problem import Problem
 _MAX_ELEMENTS = 2**31 - 1
 
 
-def absence(platform: str) -> str | None:
-    if reason := extension.absence(platform):
+def absence(target: Target) -> str | None:
+    if reason := extension.absence(target.platform):
         return reason
-    if _local_gpus():
+    if cards.of(target):
         try:
             extension.native().cudnn_version()
         except RuntimeError as error:
@@ -28,7 +29,7 @@ def absence(platform: str) -> str | None:
     return None
 
 
-def refusal(pass_: Pass, problem: Problem) -> str | None:
+def refusal(pass_: Pass, problem: Problem, target: Target | None) -> str | None:
     if pass_ not in ("forward", "backward", "normalise"):
         return "cuDNN cannot stop between the statistics and their use"
     if problem.mask_shape is not None:
@@ -36,8 +37,8 @@ def refusal(pass_: Pass, problem: Problem) -> str | None:
     elements = math.prod(problem.shape)
     if isinstance(elements, int) and not 0 < elements <= _MAX_ELEMENTS:
         return f"cuDNN takes 1 to 2^31 - 1 elements, not {elements}"
-    if problem.dtype == jnp.bfloat16:
-        capability = min((float(gpu.compute_capability) for gpu in _local_gpus()), default=8)
+    if problem.dtype == jnp.bfloat16 and target:
+        capability = min((float(card.compute_capability) for card in cards.of(target)), default=8)
         if capability < 8:
             return f"cuDNN needs compute capability 8.0 for bfloat16, and this GPU has {capability}"
     return None
@@ -119,15 +120,6 @@ def _normalise(problem: Problem, arrays: Arrays) -> Arrays:
     epsilon = np.float64(problem.norm.epsilon)
     (y,) = custom_call("cudnn_inference_v1", (x, *per_channel), [_like(x)], epsilon=epsilon)
     return {"y": request.unfold(y, problem.shape)}
-
-
-def _local_gpus() -> list[Any]:
-    """There are none while lowering for another machine, whose handlers will do the checking."""
-    try:
-        # This also makes JAX load its cuDNN, so that the extension finds the same one.
-        return jax.local_devices(backend="cuda")
-    except RuntimeError:
-        return []
 
 
 def _like(array: jax.Array) -> jax.ShapeDtypeStruct:

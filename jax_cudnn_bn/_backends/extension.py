@@ -8,22 +8,22 @@ import dataclasses
 import importlib
 import importlib.util
 import pathlib
-import re
 import threading
 import warnings
 from types import ModuleType
 
 import jax
 
+from jax_cudnn_bn import _compat
+
 _NAME = "jax_cudnn_bn._native"
-_OLDEST_FFI_VERSION = (0, 3)
 
 
 @dataclasses.dataclass
 class _State:
     module: ModuleType | None = None
     failure: str | None = None
-    # Taken for good by the one thread that warns.
+    warned: set[str] = dataclasses.field(default_factory=set)
     warning: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
 
@@ -41,12 +41,21 @@ def native() -> ModuleType:
 
 def absence(platform: str) -> str | None:
     """Why no native backend runs on `platform`. Warns once if a GPU is left unused."""
+    if _compat.failure():  # The import has warned.
+        return _compat.failure()
     if platform != "cuda":
         return f"it runs on NVIDIA GPUs, not on {platform}"
-    if _state.failure and _state.warning.acquire(blocking=False):
-        message = f"jax_cudnn_bn has only its slower xla backend, because {_state.failure}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if _state.failure:
+        warn_once(f"jax_cudnn_bn has only its slower xla backend, because {_state.failure}")
     return _state.failure
+
+
+def warn_once(message: str) -> None:
+    with _state.warning:
+        is_new = message not in _state.warned
+        _state.warned.add(message)
+    if is_new:
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def target_names() -> tuple[str, ...]:
@@ -69,21 +78,22 @@ def _import_failure(error: ImportError) -> str:
     )
 
 
-def _jaxlib_ffi_version() -> tuple[int, ...]:
-    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
-    text = header.read_text() if header.exists() else ""
-    numbers = re.findall(r"#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", text)
-    return tuple(map(int, numbers)) if len(numbers) == 2 else _OLDEST_FFI_VERSION
+def _rejection(module: ModuleType) -> str | None:
+    """Offers XLA one handler for the CPU, where a refusal comes at once and does no harm.
 
-
-def _version_failure(built: tuple[int, int]) -> str | None:
-    running = _jaxlib_ffi_version()
-    if built[0] == running[0] and built <= running:
-        return None
-    return (
-        f"its native extension was built for XLA FFI {built[0]}.{built[1]}, but this jaxlib has "
-        f"{running[0]}.{running[1]}; upgrade JAX, or build the package again"
-    )
+    For CUDA it would come later, and stop JAX's whole backend from starting.
+    """
+    handler = next(iter(module.targets().values()))
+    try:
+        jax.ffi.register_ffi_target("jax_cudnn_bn_version_check", handler, platform="cpu")
+    except jax.errors.JaxRuntimeError as error:
+        major, minor = module.FFI_VERSION
+        return (
+            f"its native extension was built for XLA FFI {major}.{minor}, which JAX "
+            f"{jax.__version__} refuses ({error}); build the package again with "
+            "--no-build-isolation, or change the version of JAX"
+        )
+    return None
 
 
 def _packaged_cudnn() -> list[str]:
@@ -98,9 +108,8 @@ def _load() -> _State:
         module = importlib.import_module(_NAME)
     except ImportError as error:
         return _State(failure=_import_failure(error))
-    # A registration that XLA rejects would stop its whole CUDA backend from starting.
-    if mismatch := _version_failure(module.FFI_VERSION):
-        return _State(failure=mismatch)
+    if rejection := _rejection(module):
+        return _State(failure=rejection)
     module.set_cudnn_paths(_packaged_cudnn())
     for name, stages in module.targets().items():
         jax.ffi.register_ffi_target(name, stages, platform="CUDA")

@@ -25,20 +25,32 @@ which differs from it by the branch, and x_hat is `(x - mean) / sqrt(var + epsil
 - A native backend gets adjacent channel axes, and no empty array.
 """
 
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from jax_cudnn_bn._spec.call import Pass
 from jax_cudnn_bn._spec.operands import Arrays
 from jax_cudnn_bn._spec.problem import Problem
 
 
+class Target(NamedTuple):
+    """What a program is lowered for.
+
+    Attributes:
+      platform: as lowering names it.
+      devices: those that will run it. With none, any of the platform's may.
+    """
+
+    platform: str
+    devices: tuple[Any, ...] = ()
+
+
 class Backend(Protocol):
     """Implemented by a module. `run` is traced only if nothing was refused."""
 
-    def absence(self, platform: str) -> str | None:
-        """Why this backend runs nothing on the platform, or None if it is there."""
+    def absence(self, target: Target) -> str | None:
+        """Why this backend runs nothing on the target, or None if it is there."""
 
-    def refusal(self, pass_: Pass, problem: Problem) -> str | None:
+    def refusal(self, pass_: Pass, problem: Problem, target: Target | None) -> str | None:
         """Why it cannot run the pass, or None if it can."""
 
     def takes_mixed_types(self, problem: Problem) -> bool:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._spec import gate
 from jax_cudnn_bn._spec.call import Pass
 from jax_cudnn_bn._spec.operands import COTANGENTS, Arrays, only
@@ -21,11 +22,11 @@ _PIVOT_FRACTION = 16
 _SMALLEST_SAMPLED_CHANNEL = 4096
 
 
-def absence(platform: str) -> str | None:
+def absence(target: Target) -> str | None:
     return None
 
 
-def refusal(pass_: Pass, problem: Problem) -> str | None:
+def refusal(pass_: Pass, problem: Problem, target: Target | None) -> str | None:
     return None
 
 

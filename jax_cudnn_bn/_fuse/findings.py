@@ -9,6 +9,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
+from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._fuse.graph import type_of
 from jax_cudnn_bn._fuse.report import FusedCall
 from jax_cudnn_bn._fuse.unit import Unit
@@ -67,13 +68,13 @@ class Finding:
     def within(self, scope: str) -> "Finding":
         return dataclasses.replace(self, entry=self.entry.within(scope))
 
-    def routed(self, platform: str, default_sharding: Any) -> FusedCall:
+    def routed(self, target: Target, default_sharding: Any) -> FusedCall:
         """`default_sharding` stands in if x's type names no mesh."""
         steps: list[Step] = []
         try:
             for first, problem in self.parts:
                 sharding = default_sharding if self.sharding.mesh.empty else self.sharding
-                site = Site(platform, replicas=problem.norm.replicas.on(self.sharding.mesh))
+                site = Site(target, replicas=problem.norm.replicas.on(self.sharding.mesh))
                 steps.extend(preview.with_gradient(first, problem, site, sharding))
         except UnsupportedError as error:
             notes = [f"it raises UnsupportedError: {error}"]
@@ -85,7 +86,7 @@ class Finding:
             again = ", and again backward to save memory" if steps[0].repeats_layer else ""
             notes.insert(0, f"the layer before it runs apart{again}: {steps[0].layer_refusal}")
             before = tuple(name for name in before if name != "linear")
-        if "stem" in before and platform != "cuda":
+        if "stem" in before and target.platform != "cuda":
             notes.insert(0, "the convolution before it is rewritten only on NVIDIA GPUs")
             before = tuple(name for name in before if name != "stem")
         notes = [*self.entry.notes, *notes]

@@ -54,6 +54,8 @@ class Fused(Generic[P, R]):
         self._wrap(fn, pattern_names(disable))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if _compat.failure():
+            return self.__wrapped__(*args, **kwargs)
         traced = tracing.trace(self.__wrapped__, args, kwargs)
         jaxpr, findings = self._rewrite(traced)
         if all(finding.entry.reason == stock.OTHER_STATISTICS for finding in findings):
@@ -65,10 +67,13 @@ class Fused(Generic[P, R]):
 
         A `jax.ShapeDtypeStruct` may stand for any array.
         """
+        if failure := _compat.failure():
+            warnings.warn(f"fuse can look for no norm, because {failure}", RuntimeWarning, 2)
+            return FusionReport(())
         traced = tracing.trace(self.__wrapped__, args, kwargs, takes_types=True)
         _, findings = self._rewrite(traced)
-        platform, sharding = preview.default_platform(), _mesh_of((args, kwargs))
-        return FusionReport(tuple(finding.routed(platform, sharding) for finding in findings))
+        target, sharding = preview.default_target(), _mesh_of((args, kwargs))
+        return FusionReport(tuple(finding.routed(target, sharding) for finding in findings))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Fused) or type(other) is not type(self):

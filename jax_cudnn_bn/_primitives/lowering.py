@@ -17,6 +17,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_cudnn_bn import _compat
+from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._routing.route import Site, is_pinned, route
 from jax_cudnn_bn._running import steps
 from jax_cudnn_bn._running.shards import Shards
@@ -32,7 +33,8 @@ def lower(ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], pass_: Pass,
     if call.norm.is_stock and _compat.is_export(ctx) and not is_pinned(call):
         call = call.with_settings(implementation="xla")  # `jax.export` rejects unknown calls.
     problem, mesh = Problem.of(call, avals), avals["x"].sharding.mesh
-    site = Site(_compat.platform(ctx), replicas=call.norm.replicas.on(_compat.mesh(ctx)))
+    target = Target(_compat.platform(ctx), _compat.devices(ctx))
+    site = Site(target, replicas=call.norm.replicas.on(_compat.mesh(ctx)))
     names = result_names(pass_, call, "weights" in values)
     devices = _compat.unpartitioned_devices(ctx)
     device = None if _compat.is_export(ctx) else _compat.any_device(ctx)

@@ -14,7 +14,11 @@ from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
 from jax_cudnn_bn import _compat
+from jax_cudnn_bn._backends import cards
+from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._primitives import lowering
+from jax_cudnn_bn._routing.route import Site
+from jax_cudnn_bn._running import steps
 from jax_cudnn_bn._running.shards import Shards
 from jax_cudnn_bn._spec.call import Call, Pass
 from jax_cudnn_bn._spec.operands import STATS, Arrays, result_names, type_of
@@ -33,7 +37,7 @@ class Operation(Primitive):
     def __init__(self, name: str, pass_: Pass) -> None:
         super().__init__(f"batch_norm_{name}")
         self.pass_ = pass_
-        self.def_impl(functools.partial(_compat.apply_primitive, self))
+        self.def_impl(functools.partial(_compat.run_eagerly, self))
         self.def_abstract_eval(self._result_avals)
         # A rule of its own for each platform that can have kernels keeps their choices apart in
         # a program lowered for several.
@@ -41,10 +45,16 @@ class Operation(Primitive):
             mlir.register_lowering(self, functools.partial(self._lower), platform=platform)
 
     def __call__(self, arrays: Arrays, call: Call) -> Arrays:
+        if _compat.failure():  # Every native backend is then absent, on any platform.
+            site = Site(Target("cuda"), replicas=call.norm.replicas)
+            return steps.run(self.pass_, Problem.of(call, arrays), site, arrays)
         results = self.bind(*arrays.values(), operands=tuple(arrays), call=call)
         return dict(zip(result_names(self.pass_, call, "weights" in arrays), results, strict=True))
 
     def _result_avals(self, *avals: Any, operands: tuple[str, ...], call: Call) -> list[Any]:
+        # JAX would lower a program once for all cards. Asking must not start its backends.
+        if _compat.backends_have_started() and cards.differ():
+            _compat.lower_for_each_device(ALL)
         named = dict(zip(operands, avals, strict=True))
         problem, sharding = Problem.of(call, named), named["x"].sharding
         shards = Shards.of(problem, sharding.mesh, sharding.spec)

@@ -1,6 +1,7 @@
 """What becomes of a linear layer before a norm. `benchmarks/layers.py` measures the choices."""
 
 from jax_cudnn_bn._backends import cuda, cuda_linear
+from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._routing import layout, rules
 from jax_cudnn_bn._spec.call import SPLIT
 from jax_cudnn_bn._spec.problem import Problem
@@ -12,23 +13,23 @@ _LEAST_REPEATED_WIDENING = 4
 _LEAST_REPEATED_BYTES = 24 << 20
 
 
-def refusal(problem: Problem, platform: str | None) -> str | None:
+def refusal(problem: Problem, target: Target | None) -> str | None:
     """Why XLA runs the layer, and not the linear kernels, or None."""
-    return _why_they_cannot(problem, platform) or _why_it_does_not_pay(problem)
+    return _why_they_cannot(problem, target) or _why_it_does_not_pay(problem)
 
 
-def repeats_layer(problem: Problem, platform: str | None) -> bool:
+def repeats_layer(problem: Problem, target: Target | None) -> bool:
     """Whether, where XLA runs the layer, backward repeats it so that its result is not kept."""
     (channels,), rows, inputs = problem.stats_shape, problem.rows, problem.inputs or 0
     return (
-        _why_they_cannot(problem, platform) is None
+        _why_they_cannot(problem, target) is None
         and problem.neighbours.reader != "sum"
         and channels >= _LEAST_REPEATED_WIDENING * inputs
         and (not isinstance(rows, int) or 2 * rows * channels >= _LEAST_REPEATED_BYTES)
     )
 
 
-def _why_they_cannot(problem: Problem, platform: str | None) -> str | None:
+def _why_they_cannot(problem: Problem, target: Target | None) -> str | None:
     settings = problem.settings
     if settings.implementation not in ("auto", "cuda"):
         return f"implementation is {settings.implementation!r}"
@@ -42,7 +43,7 @@ def _why_they_cannot(problem: Problem, platform: str | None) -> str | None:
     needed = max(cuda_linear.workspace_bytes(p, seen) for passes in SPLIT.values() for p in passes)
     return (
         cuda_linear.refusal(seen)
-        or (platform and cuda.absence(platform))
+        or (target and cuda.absence(target))
         or rules.site_refusal(problem, needed)
     )
 

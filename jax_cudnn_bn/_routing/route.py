@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from jax_cudnn_bn._backends import BACKENDS
+from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._routing import layout, linear_rule, rules
 from jax_cudnn_bn._routing.rules import Choice, UnsupportedError
 from jax_cudnn_bn._spec.call import SPLIT, Call, Pass, Replicas
@@ -15,12 +16,12 @@ class Site:
     """Where a pass runs.
 
     Attributes:
-      platform: as lowering names it. None stands for a machine that has every backend.
+      target: None stands for a machine that has every backend.
       shards: the mesh axes that split x's reduced axes. Every result spans them.
       replicas: the axes that the caller named. Parameter gradients stay local to these.
     """
 
-    platform: str | None = None
+    target: Target | None = None
     shards: Replicas = dataclasses.field(default_factory=Replicas)
     replicas: Replicas = dataclasses.field(default_factory=Replicas)
 
@@ -66,7 +67,7 @@ def route(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
     def step(part: Pass) -> Step:
         # What follows the moments must not make a backend refuse them, or force a cast on x.
         own = problem.bare(problem.dtype) if part == "moments" else problem
-        return Step(part, own, rules.choose(part, own, site.platform))
+        return Step(part, own, rules.choose(part, own, site.target))
 
     if pass_ not in SPLIT:
         return [step(pass_)]
@@ -79,9 +80,9 @@ def route(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
 
 
 def _route_linear(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
-    if reason := linear_rule.refusal(problem, site.platform):
+    if reason := linear_rule.refusal(problem, site.target):
         steps = route(pass_, problem.replace(inputs=None), site)
-        repeats = linear_rule.repeats_layer(problem, site.platform)
+        repeats = linear_rule.repeats_layer(problem, site.target)
         return [step._replace(layer_refusal=reason, repeats_layer=repeats) for step in steps]
     choice = Choice("cuda", dict.fromkeys(("cudnn", "xla"), "it cannot take in the layer"))
     return [
@@ -118,11 +119,12 @@ def may_take_a_kernel(problem: Problem) -> bool:
     return is_pinned(problem) or is_raced or route("normalise", problem, Site())[0].backend != "xla"
 
 
-def platform_of(device: Any) -> str:
-    """The name that lowering gives the device's platform, where the device says just "gpu"."""
-    if device.platform != "gpu":
-        return device.platform
-    return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+def target_of(device: Any) -> Target:
+    """With the name that lowering gives the platform, where the device says just "gpu"."""
+    platform = device.platform
+    if platform == "gpu":
+        platform = "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
+    return Target(platform, (device,))
 
 
 def _reserve_bytes(step: Step) -> int:

@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 
 from jax_cudnn_bn._backends import BACKENDS, NATIVE
+from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._routing.layout import Handover
 from jax_cudnn_bn._spec.call import Pass
 from jax_cudnn_bn._spec.problem import Problem
@@ -21,19 +22,19 @@ class Choice:
     reasons: dict[str, str]
 
 
-def choose(pass_: Pass, problem: Problem, platform: str | None) -> Choice:
+def choose(pass_: Pass, problem: Problem, target: Target | None) -> Choice:
     """For a fused pass, `xla` means that its two split passes run, each on its own choice."""
     if any(size == 0 for size in problem.shape):
         return Choice("xla", dict.fromkeys(NATIVE, "x is empty, so there is nothing to launch"))
     if problem.settings.implementation == "auto":
-        return _choose_by_rule(pass_, problem, platform)
-    return _choose_named(pass_, problem, platform)
+        return _choose_by_rule(pass_, problem, target)
+    return _choose_named(pass_, problem, target)
 
 
-def refusal(name: str, pass_: Pass, problem: Problem, platform: str | None) -> str | None:
+def refusal(name: str, pass_: Pass, problem: Problem, target: Target | None) -> str | None:
     """Why a native backend cannot run the pass under these settings, or None."""
     backend, seen = BACKENDS[name], Handover.of(problem, name).problem
-    if reason := (platform and backend.absence(platform)) or backend.refusal(pass_, seen):
+    if reason := (target and backend.absence(target)) or backend.refusal(pass_, seen, target):
         return reason
     return site_refusal(problem, backend.workspace_bytes(pass_, seen))
 
@@ -74,10 +75,10 @@ def _why_xla_is_faster(pass_: Pass, problem: Problem) -> str | None:
     return None
 
 
-def _choose_named(pass_: Pass, problem: Problem, platform: str | None) -> Choice:
+def _choose_named(pass_: Pass, problem: Problem, target: Target | None) -> Choice:
     name = problem.settings.implementation
     others = {other: f"implementation is {name!r}" for other in BACKENDS if other != name}
-    reason = None if name == "xla" else refusal(name, pass_, problem, platform)
+    reason = None if name == "xla" else refusal(name, pass_, problem, target)
     if reason is None:
         return Choice(name, others)
     if pass_ == "gradient_sums" and problem.norm.frozen:
@@ -85,19 +86,19 @@ def _choose_named(pass_: Pass, problem: Problem, platform: str | None) -> Choice
         return Choice("xla", others | {name: reason})
     message = (
         f"implementation={name!r} cannot run the {pass_} pass for x of shape {problem.shape} and "
-        f"type {problem.dtype} on {platform}: {reason.rstrip('.')}."
+        f"type {problem.dtype} on {target and target.platform}: {reason.rstrip('.')}."
     )
     if not problem.norm.is_stock:
         raise UnsupportedError(
             f"{message} Use implementation='auto' to let another backend run it."
         )
-    choice = _choose_by_rule(pass_, problem, platform)
-    if platform is not None:
+    choice = _choose_by_rule(pass_, problem, target)
+    if target is not None:
         warnings.warn(f"{message} It runs on {choice.backend}.", RuntimeWarning, stacklevel=1)
     return Choice(choice.backend, choice.reasons | {name: reason})
 
 
-def _choose_by_rule(pass_: Pass, problem: Problem, platform: str | None) -> Choice:
+def _choose_by_rule(pass_: Pass, problem: Problem, target: Target | None) -> Choice:
     reasons = {}
     candidates = {"cuda": _why_xla_is_faster(pass_, problem)}
     if problem.settings.mode == "auto":
@@ -107,7 +108,7 @@ def _choose_by_rule(pass_: Pass, problem: Problem, platform: str | None) -> Choi
     else:
         candidates = {"cudnn": None, **candidates}
     for name, objection in candidates.items():
-        reason = refusal(name, pass_, problem, platform) or objection
+        reason = refusal(name, pass_, problem, target) or objection
         if reason is None:
             slower = {other: f"{name} comes first" for other in BACKENDS if other != name}
             return Choice(name, slower | reasons)

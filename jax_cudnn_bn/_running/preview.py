@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
+from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._routing import route
 from jax_cudnn_bn._routing.route import Site, Step
 from jax_cudnn_bn._running.shards import Shards
@@ -13,10 +14,10 @@ from jax_cudnn_bn._spec.call import Pass, Replicas
 from jax_cudnn_bn._spec.problem import Problem
 
 
-def default_platform() -> str:
+def default_target() -> Target:
     chosen = jax.config.values["jax_default_device"]
     device = chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
-    return route.platform_of(device)
+    return route.target_of(device)
 
 
 def with_gradient(first: Pass, problem: Problem, site: Site, sharding: Any) -> Iterator[Step]:

@@ -14,7 +14,7 @@ from jax import lax
 
 from jax_cudnn_bn._backends import BACKENDS
 from jax_cudnn_bn._routing.layout import Handover
-from jax_cudnn_bn._routing.route import Site, platform_of, route
+from jax_cudnn_bn._routing.route import Site, route, target_of
 from jax_cudnn_bn._routing.rules import UnsupportedError
 from jax_cudnn_bn._running import steps
 from jax_cudnn_bn._spec import operands
@@ -59,7 +59,8 @@ def _applies(pass_: Pass, problem: Problem, site: Site, device: Any) -> bool:
         and pass_ in ("forward", "backward", "moments", "normalise")
         and 0 not in problem.shape
         and problem.inputs is None
-        and platform_of(device) == site.platform
+        and site.target is not None
+        and target_of(device).platform == site.target.platform
         and jax.process_count() == 1
     )
 

@@ -57,8 +57,8 @@ def cuda_on_cpu():
     register()
     on_other_platforms = cuda.absence
 
-    def absence(platform):
-        return None if platform == "cpu" else on_other_platforms(platform)
+    def absence(target):
+        return None if target.platform == "cpu" else on_other_platforms(target)
 
     # A program lowered on one side of this block must not be reused on the other.
     jax.clear_caches()

@@ -53,8 +53,9 @@ def cudnn_on_cpu():
         pytest.skip("this process has the real cuDNN loaded, but no GPU to run it on")
     on_other_platforms = cudnn.absence
 
-    def absence(platform):
-        return on_other_platforms("cuda" if platform == "cpu" else platform)
+    def absence(target):
+        is_host = target.platform == "cpu"
+        return on_other_platforms(target._replace(platform="cuda") if is_host else target)
 
     jax.clear_caches()
     try:

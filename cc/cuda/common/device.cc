@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
@@ -11,13 +12,24 @@
 namespace bn::cuda {
 namespace {
 
-// Asynchronous copies to shared memory came with Ampere.
-constexpr int kOldestComputeMajor = 8;
-
 int Attribute(cudaDeviceAttr attribute, int device) {
   int value = 0;
   Check(cudaDeviceGetAttribute(&value, attribute, device), "read a device attribute");
   return value;
+}
+
+// The variable lets one card stand in for another that has less, in tests and benchmarks.
+int SharedBytes(int device) {
+  const int own = Attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  const char* text = std::getenv("JAX_CUDNN_BN_SHARED_KB");
+  if (!text || !*text) return own;
+  constexpr long kLeastOfAnyCard = 99;
+  char* end = nullptr;
+  const long kilobytes = std::strtol(text, &end, 10);
+  if (*end || kilobytes < kLeastOfAnyCard) {
+    throw Error(std::string("JAX_CUDNN_BN_SHARED_KB must be a number from 99 on, not ") + text);
+  }
+  return static_cast<int>(std::min<long>(kilobytes, own / 1024)) * 1024;
 }
 
 DeviceLimits ReadLimits(int device) {
@@ -28,14 +40,10 @@ DeviceLimits ReadLimits(int device) {
   constexpr double kSlowestBus = 1e5;
   return {device,
           Attribute(cudaDevAttrMultiProcessorCount, device),
-          Attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          SharedBytes(device),
           Attribute(cudaDevAttrL2CacheSize, device),
           std::max(kSlowestBus, kTransfersPerClock * megahertz * bus_bytes),
           Attribute(cudaDevAttrCooperativeLaunch, device) != 0};
-}
-
-std::string VersionName(int version) {
-  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
 }
 
 }  // namespace
@@ -50,31 +58,6 @@ DeviceLimits CurrentDevice() {
   auto found = known.find(device);
   if (found == known.end()) found = known.emplace(device, ReadLimits(device)).first;
   return found->second;
-}
-
-std::optional<std::string> Unavailable() {
-  int driver = 0;
-  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return std::nullopt;
-  if (driver / 1000 < CUDART_VERSION / 1000) {
-    return "the NVIDIA driver supports CUDA " + VersionName(driver) +
-           ", but the kernels were built for CUDA " + VersionName(CUDART_VERSION) +
-           "; update the driver";
-  }
-  int devices = 0;
-  const cudaError_t status = cudaGetDeviceCount(&devices);
-  if (status != cudaSuccess) {
-    cudaGetLastError();
-    if (status == cudaErrorNoDevice || status == cudaErrorStubLibrary) return std::nullopt;
-    return std::string("CUDA failed to start: ") + cudaGetErrorString(status);
-  }
-  for (int device = 0; device < devices; ++device) {
-    const int major = Attribute(cudaDevAttrComputeCapabilityMajor, device);
-    if (major >= kOldestComputeMajor) continue;
-    return "GPU " + std::to_string(device) + " has compute capability " + std::to_string(major) +
-           "." + std::to_string(Attribute(cudaDevAttrComputeCapabilityMinor, device)) +
-           ", but the kernels need 8.0 (Ampere) or newer";
-  }
-  return std::nullopt;
 }
 
 }  // namespace bn::cuda

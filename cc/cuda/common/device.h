@@ -2,8 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
-#include <string>
 
 namespace bn::cuda {
 
@@ -18,9 +16,5 @@ struct DeviceLimits {
 
 // The limits of the calling thread's device.
 DeviceLimits CurrentDevice();
-
-// Why the driver or a card cannot run the kernels. Empty if they can, and also without any GPU,
-// because programs may be lowered for another machine.
-std::optional<std::string> Unavailable();
 
 }  // namespace bn::cuda

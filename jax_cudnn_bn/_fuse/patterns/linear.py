@@ -39,11 +39,11 @@ def absorb(unit: Unit) -> None:
     if node is None or layer is None:
         return
     problem = problem.replace(inputs=type_of(layer.weights).size // problem.stats_shape[0])
-    repeats = linear_rule.repeats_layer(problem, platform=None)
+    repeats = linear_rule.repeats_layer(problem, target=None)
     reason = (
         ("its result is read elsewhere too" if not graph.only_reader(x) else None)
         or _unlike_the_kernels(node.eqn, axis)
-        or (None if repeats else linear_rule.refusal(problem, platform=None))
+        or (None if repeats else linear_rule.refusal(problem, target=None))
     )
     if reason:
         unit.notes.append(f"the layer before it stays: {reason}")
