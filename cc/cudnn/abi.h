@@ -1,5 +1,5 @@
 // The part of cuDNN 9's binary interface that the handlers use. Its own headers come only in a
-// package of 500 MB. `tests/native/cudnn_abi.cc` checks this file against them.
+// package of 300 MB. `tests/native/cudnn_abi.cc` checks this file against them.
 #pragma once
 
 #include <cstddef>
