@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
         ("mobilenet_v3", 7, 2),
         ("efficientnet_b0", 7, 1),
         ("resnet18", 5, 2),
+        ("densenet121", 9, 0),
         ("unet", 6, 0),
     ],
 )

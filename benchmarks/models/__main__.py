@@ -18,13 +18,22 @@ from typing import Any
 import jax
 
 from benchmarks import timing
-from benchmarks.models import equinox_resnet, linen_resnet, linen_unet, nnx_mobilenet, results, zoos
+from benchmarks.models import (
+    equinox_resnet,
+    linen_densenet,
+    linen_resnet,
+    linen_unet,
+    nnx_mobilenet,
+    results,
+    zoos,
+)
 from benchmarks.models.case import Case, Data, Phase
 from benchmarks.models.model import WITH_OUR_LAYER, Model, Variant
 
 MODELS: dict[str, Callable[..., Model]] = {
     "resnet50": linen_resnet.resnet50,
     "resnet50_default_dtype": functools.partial(linen_resnet.resnet50, norm_dtype=None),
+    "densenet121": linen_densenet.densenet121,
     "unet": linen_unet.unet,
     "mobilenet_v3": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.MOBILENET_V3),
     "mobilenet_v2": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.MOBILENET_V2),
