@@ -47,10 +47,13 @@ def test_results_and_gradients_stay_the_same(first_seed):
 
 def test_the_programs_meet_every_pattern():
     unmet = {*patterns.NAMES, *(known.name for known in KNOWN)} - {"activation", "readers"}
+    unmet.add("shared max pool")
     phrases = {
         "stem": "rewritten only on",
         "padding": "padded evenly",
         "upsampling": "is a product",
+        "concatenation": "concatenation before it",
+        "shared max pool": "keeps only its choices",
     }
     calls = []
     for seed in range(600):

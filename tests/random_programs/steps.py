@@ -196,13 +196,13 @@ READERS = [
     lambda s: s.to(s.skip, _convolved(s, s.h.swapaxes(1, 2), 5, 2, feature_group_count=CHANNELS)),
     lambda s: s.to(s.skip, _convolved(s, s.h, 2, 1, [(1, 1)] * 2, lhs_dilation=(2, 2))),
     lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2, [(1, 1)] * 2, feature_group_count=CHANNELS)),
+    lambda s: s.to(s.h, _pooled(s.h)),
     lambda s: s.to(s.h, jnp.sin(s.h)),
     lambda s: s.to(s.h, s.h),
     lambda s: s.to(s.h, s.h.astype(s.dtype), jnp.sin(s.h.astype(s.dtype))),
     lambda s: s.to(s.h.astype(s.dtype)),
     # Near misses.
     lambda s: s.to(s.skip, _pooled(s.h.swapaxes(2, 3))),
-    lambda s: s.to(s.h, _pooled(s.h)),
     lambda s: s.to(s.skip, _convolved(s, s.h, 3, 1, [(2, 2)] * 2, lhs_dilation=(2, 2))),
     lambda s: s.to(s.skip, _convolved(s, s.h, 2, 1, [(0, 1)] * 2, lhs_dilation=(2, 2))),
     lambda s: s.to(s.skip, _padded_then_pooled(s.h, 0.7)),
@@ -272,6 +272,15 @@ def _channels_first_layer(s):
     return s.to(z.transpose(0, 2, 3, 1))
 
 
+def _concatenated(s, axis=3, inner_axis=3, shares=True):
+    """As in a DenseNet, unless nothing `shares` the older pieces."""
+    old, new = jnp.split(s.h, [s.h.shape[axis] - 1], axis)
+    first, second = jnp.split(old, [1], inner_axis)
+    older = jnp.concatenate([jnp.cos(first), second], inner_axis)
+    side = [jnp.sin(second), jnp.sin(older)] if shares else []
+    return s.to(jnp.concatenate([older, jnp.sin(new)], axis), *side)
+
+
 LAYERS = [
     lambda s: s.to(s.h @ _weights(s)),
     lambda s: s.to(jnp.einsum("ck,nhwk->nhwc", _weights(s), s.h)),
@@ -282,7 +291,11 @@ LAYERS = [
     lambda s: s.to(_convolved(s, _doubled(s.h)[..., :3], 7, 2)),
     lambda s: s.to(_convolved(s, _doubled(s.h)[..., :1], 3, 2, [(1, 1), (0, 1)])),
     lambda s: s.to(_convolved(s, s.h[..., :3], 3)),
+    _concatenated,
+    functools.partial(_concatenated, axis=1, inner_axis=1),
+    functools.partial(_concatenated, inner_axis=2),
     # Near misses.
+    functools.partial(_concatenated, shares=False),
     lambda s: s.to(_convolved(s, s.h, 3)),
     lambda s: s.to(_convolved(s, s.h, 1, feature_group_count=2)),
     lambda s: s.to(_convolved(s, s.h[:, 2:], 1, padding=[(1, 1), (0, 0)])),
@@ -316,7 +329,7 @@ def block(rng):
     if rng.random() < 0.15:  # The patterns for y's readers need a norm with little else.
         norm = rng.choice([NORMS[0], STOCK_NORMS[0], _frozen])
         plain = [*maybe(0.5, LAYERS), norm, *maybe(0.8, ACTIVATIONS[:3])]
-        return [_start_block, *plain, rng.choice(READERS[:9])]
+        return [_start_block, *plain, rng.choice(READERS[:10])]
     return [
         _start_block,
         *maybe(0.5, LAYERS),

@@ -8,6 +8,7 @@ from jax_cudnn_bn._fuse.patterns import (
     bias,
     branch,
     casts,
+    concatenation,
     linear,
     max_pool,
     padding,
@@ -35,8 +36,10 @@ LATE: tuple[Pattern, ...] = (
     ("readers", readers.describe),
     ("padding", padding.spare_copies),
     ("upsampling", upsampling.as_product),
+    ("max pool", max_pool.keep_positions),
     ("readers", readers.split_cotangent),
     ("linear", linear.absorb),
+    ("concatenation", concatenation.repeat_for_backward),
 )
 # What a frozen norm takes in before it is folded.
 BEFORE_FOLDING = frozenset({"cast", "add", "activation", "bias"})

@@ -1,6 +1,7 @@
-"""A max pool that alone reads y moves ahead of the normalisation."""
+"""A max pool that alone reads y moves ahead of the normalisation. Others stop keeping y."""
 
 import dataclasses
+import functools
 import math
 from numbers import Integral
 from typing import Any
@@ -67,6 +68,18 @@ def absorb(unit: Unit) -> None:
     unit.replace(pool.all_nodes, build, results={"y": pool.result})
     unit.absorbed.append("max pool")
     unit.is_pooled = True
+
+
+def keep_positions(unit: Unit) -> None:
+    """XLA's gradient reads y again. It can recompute its own norm's, but must keep a kernel's."""
+    path = matching.downstream(unit.graph, unit.y, views.is_reshape)
+    for node in unit.graph.readers(path.end):
+        if node.eqn.primitive is not primitives.reduce_window_max_p:
+            continue
+        if windows := _windows(unit, node, node.eqn.params["padding"], path.labels):
+            own = tuple(None if axis is None else windows[axis] for axis in path.labels)
+            unit.rewrite_for_nvidia(node, functools.partial(pooling.max_pool, own))
+            unit.notes.append("on NVIDIA GPUs, the max pool after it keeps only its choices")
 
 
 def _may_pool_first(unit: Unit) -> bool:
