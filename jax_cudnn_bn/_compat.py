@@ -351,5 +351,8 @@ def evaluate(jaxpr: Any, constants: Sequence[Any]) -> list[Any]:
 def _as_jax_array(value: Any) -> Any:
     if not isinstance(value, np.ndarray | numbers.Number):
         return value
+    # A constant may become an argument of the whole program, which cannot be on a manual mesh.
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return jax.device_put(value)
     with jax.ensure_compile_time_eval():
         return jnp.asarray(value)

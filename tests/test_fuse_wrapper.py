@@ -183,6 +183,23 @@ def test_a_derivative_rule_gets_constants_as_jax_arrays(follow):
     assert_same(jax.jit(jax.grad(bn.fuse(loss)))(X), jax.jit(jax.grad(loss))(X), 1e-4)
 
 
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_constants_reach_a_rule_and_a_checkpoint_inside_shard_map(axis_type):
+    table = normal(4, (64, 8))  # JAX makes an argument of a constant this large.
+
+    def local(x):
+        x = scaled_by_last(x, jnp.array([0.0, 0.1]))
+        return relu(norm(jax.checkpoint(lambda x: x * jnp.sin(x[0, 0] + table).sum(0))(x)))
+
+    def results(function):
+        sharded = jax.shard_map(function, in_specs=jax.P("d"), out_specs=jax.P("d"))
+        gradient = jax.jit(jax.grad(lambda x: jnp.sin(sharded(x)).sum()))
+        return gradient(jax.device_put(X, jax.P("d")))
+
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), (axis_type,), devices=jax.devices("cpu"))):
+        assert_same(results(bn.fuse(local)), results(local), 1e-4)
+
+
 def test_a_derivative_rule_that_raises_does_so_only_when_it_is_needed():
     @jax.custom_jvp
     def clipped(y):
