@@ -352,3 +352,17 @@ def test_operands_that_are_misaligned_slices(backend):
     args = normal(64 * 256 + 6), normal(515), normal(66) > -1
     expected = jax.jit(jax.grad(functools.partial(step, implementation="xla"), (0, 1)))(*args)
     harness.assert_close(run_on(backend, jax.grad(step, (0, 1)), *args), expected, 1e-4)
+
+
+def test_the_formulas_gelu_slope_keeps_its_digits_where_tanh_saturates():
+    z = np.linspace(-8, 8, 2**14, dtype=np.float32).reshape(-1, 8)
+    x = np.random.default_rng(0).normal(size=z.shape).astype(np.float32)
+
+    def total(z):
+        options = {"residual": z, "activation": "gelu", "implementation": "xla"}
+        return bn.batch_norm_training(x, np.zeros(8), **options)[0].sum()
+
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.grad(lambda z: jax.nn.gelu(z).sum())(z.astype(np.float64))
+    error = np.abs(harness.run_on("xla", jax.grad(total), z) - np.asarray(expected))
+    assert error.max() <= 4 * np.finfo(np.float32).eps

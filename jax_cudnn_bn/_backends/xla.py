@@ -79,6 +79,8 @@ def pull_back(problem: Problem, arrays: Arrays) -> jax.Array:
     dy, activation, axis = sum(others, first), problem.norm.activation, problem.saved.gate_axis
     if activation is None:
         return dy
+    if activation.slope is not None:
+        return dy * activation.slope(_pre_activation(problem, arrays))
     if activation.is_open is None:
         return jax.jvp(activation, (_pre_activation(problem, arrays),), (dy,))[1]
     if axis is None:

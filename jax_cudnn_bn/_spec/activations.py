@@ -25,6 +25,7 @@ class Activation:
       parameter: in `KNOWN`, the default.
       is_monotone: given the parameter, whether a larger z never gives a smaller result.
       is_open: where the slope is 1, if everywhere else it is the parameter, or 0 without one.
+      slope: the derivative, if the one that JAX derives loses digits.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Activation:
     parameter: float | None = None
     is_monotone: Callable[[Any], bool] = field(default=lambda _: False, compare=False, repr=False)
     is_open: Function | None = field(default=None, compare=False, repr=False)
+    slope: Function | None = field(default=None, compare=False, repr=False)
 
     def __call__(self, z: jax.Array) -> jax.Array:
         return self.function(z) if self.parameter is None else self.function(z, self.parameter)
@@ -46,6 +48,13 @@ class Activation:
         return self.is_monotone(self.parameter)
 
 
+def _gelu_slope(z: jax.Array) -> jax.Array:
+    """In terms of sigmoids, because `1 - tanh**2` cancels, and z's powers magnify what is left."""
+    gain, cubic = 2 * math.sqrt(2 / math.pi), 0.044715
+    logit = gain * z * (1 + cubic * z * z)
+    return jax.nn.sigmoid(logit) * (1 + jax.nn.sigmoid(-logit) * gain * z * (1 + 3 * cubic * z * z))
+
+
 KNOWN = (
     Activation("relu", jax.nn.relu, is_monotone=lambda _: True, is_open=lambda z: z > 0),
     Activation(
@@ -57,7 +66,7 @@ KNOWN = (
     Activation("silu", jax.nn.silu),
     Activation("elu", jax.nn.elu, 1.0, is_monotone=lambda alpha: alpha > 0),
     Activation("hard_swish", jax.nn.hard_swish),
-    Activation("gelu", jax.nn.gelu),
+    Activation("gelu", jax.nn.gelu, slope=_gelu_slope),
     Activation("exact_gelu", functools.partial(jax.nn.gelu, approximate=False)),
     Activation("mish", jax.nn.mish),
 )
