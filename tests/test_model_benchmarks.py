@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import equal_training
+from benchmarks import critics, equal_training
 from benchmarks.models import __main__ as command
 from benchmarks.models import results
 from benchmarks.models.case import Case, Data
@@ -59,6 +59,18 @@ def test_a_failed_or_wrong_variant_is_reported():
     bad.checked = good.checked * 1.05
     results.compare(bad, good)
     assert not bad.record["matches"]
+
+
+def test_the_critics_are_timed_only_if_they_train_alike(monkeypatch):
+    assert [*critics.measure(batch=16, width=8, steps=3)] == [
+        "original",
+        "stock",
+        "swapped",
+        "fused",
+    ]
+    monkeypatch.setattr(critics.bn, "fuse", lambda apply: lambda state, x: apply(state, x**2))
+    with pytest.raises(AssertionError, match="stock"):
+        critics.measure(batch=16, width=8, steps=3)
 
 
 @pytest.mark.parametrize(("shift", "equal"), [(0.01, True), (0.5, False)])
