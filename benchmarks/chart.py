@@ -1,54 +1,86 @@
-"""Draws the ResNet-50 suite: `python -m benchmarks.chart results.json chart.svg`."""
+"""Draws the published whole-model results: `python -m benchmarks.chart docs/models.svg`."""
 
 import argparse
-import json
 import pathlib
+from collections.abc import Callable, Sequence
 
 from matplotlib import rc_context
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.ops.report import total_milliseconds
+from benchmarks import published
+from benchmarks.published import Row
 
+_BATCH = "128"
 _LABELS = {
-    "torch": "PyTorch, eager",
-    "flax": "Flax",
-    "xla": "this project: xla",
-    "cudnn": "this project: cudnn",
-    "graph": "cuDNN graph API",
-    "split": "this project: split kernels",
-    "auto": "this project: default",
-    "floor": "floor: each tensor moved once",
+    "resnet50": "ResNet-50, Linen",
+    "resnet50_default_dtype": "The same, norm's default dtype",
+    "haiku_resnet50": "ResNet-50, Haiku",
+    "keras_resnet50": "ResNet-50, Keras",
+    "resnet18": "ResNet-18, Equinox",
+    "mobilenet_v2": "MobileNetV2, NNX",
+    "mobilenet_v3": "MobileNetV3-Large, NNX",
+    "efficientnet_b0": "EfficientNet-B0, NNX",
+    "unet": "U-Net, Linen",
+    "densenet121": "DenseNet-121, Linen",
 }
-_COLOURS = {"auto": "#1f6fb2", "floor": "#d9d9d9"}
+_GAIN, _LOSS, _NOTE = "#1f6fb2", "#c8553d", "#6b7280"
 
 
-def draw(results: dict) -> Figure:
-    rows = results["suites"]["resnet50"]
-    totals = {name: total for name in _LABELS if (total := total_milliseconds(rows, name))}
-    names = sorted(totals, key=totals.__getitem__)
-    figure = Figure(figsize=(8, 1.2 + 0.33 * len(names)), layout="constrained")
-    axes = figure.subplots()
-    bars = axes.barh(
-        [_LABELS[name] for name in names],
-        [totals[name] for name in names],
-        color=[_COLOURS.get(name, "#9aa5b1") for name in names],
-    )
-    axes.bar_label(bars, fmt="%.2f", padding=3)
-    axes.margins(x=0.08)
-    axes.set_xlabel("milliseconds, forward plus backward (shorter is better)")
-    axes.spines[["top", "right"]].set_visible(False)
-    layers, device = sum(row["layers"] for row in rows), results["machine"]["device"]
-    figure.suptitle(f"ResNet-50's {layers} batch norms, batch 128, bfloat16, {device}")
+def _speed(row: Row) -> float:
+    return float(row["original_ms"]) / float(row["fused_ms"])
+
+
+def _memory(row: Row) -> float:
+    return float(row["memory_ratio"])
+
+
+_PANELS: list[tuple[str, str, Callable[[Row], float]]] = [
+    ("Training\nspeed", "training", _speed),
+    ("Fine-tuning\nspeed", "finetuning", _speed),
+    ("Inference\nspeed", "inference", _speed),
+    ("Training memory\n(less is better)", "training", _memory),
+]
+
+
+def draw(rows: Sequence[Row], device: str) -> Figure:
+    rows = [row for row in rows if device in row["device"] and row["batch"] == _BATCH]
+    if not rows:
+        raise ValueError(f"no model has a published result on {device!r} at batch {_BATCH}")
+    models = list(dict.fromkeys(row["model"] for row in rows))
+    figure = Figure(figsize=(9, 1.3 + 0.3 * len(models)), layout="constrained")
+    panels = figure.subplots(1, len(_PANELS), sharex=True, sharey=True)
+    for axes, (title, phase, ratio_of) in zip(panels, _PANELS, strict=True):
+        ratios = {row["model"]: ratio_of(row) for row in rows if row["phase"] == phase}
+        _draw_panel(axes, [ratios.get(model) for model in models], ratio_of is _speed)
+        axes.set_title(title, fontsize="medium")
+    panels[0].set_yticks(range(len(models)), [_LABELS.get(model, model) for model in models])
+    panels[0].set_ylim(len(models) - 0.4, -0.6)
+    figure.suptitle(f"With fuse, relative to the same model without it ({device}, bfloat16)")
     return figure
+
+
+def _draw_panel(axes: Axes, ratios: Sequence[float | None], more_is_better: bool) -> None:
+    for place, ratio in enumerate(ratios):
+        if ratio is None:
+            axes.text(0.04, place, "not timed", va="center", color=_NOTE, fontsize="small")
+            continue
+        loses = round(ratio, 2) < 1 if more_is_better else round(ratio, 2) > 1
+        axes.barh(place, ratio, color=_LOSS if loses else _GAIN)
+        axes.text(0.04, place, f"{ratio:.2f}×", va="center", color="white")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xticks([0, 1])
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("results", type=pathlib.Path, help="from `python -m benchmarks.ops`")
     parser.add_argument("chart", type=pathlib.Path, help="an .svg or .png file")
+    parser.add_argument("--device", default="H100", help="a part of the GPU's name")
     arguments = parser.parse_args()
-    with rc_context({"svg.fonttype": "none"}):
-        draw(json.loads(arguments.results.read_text())).savefig(arguments.chart, dpi=150)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
+        figure = draw(published.MODELS.read(), arguments.device)
+        figure.savefig(arguments.chart, dpi=150, metadata={"Date": None})
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jax_cudnn_bn as bn
-from benchmarks import timing
+from benchmarks import published, timing
 from benchmarks.ops.report import table
 from jax_cudnn_bn._routing import convolution_rules, fold_rule, linear_rule
 
@@ -174,14 +174,20 @@ def measure(pattern: str, layers: list[Layer]) -> list[list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time layers with and without their pattern.")
     parser.add_argument("patterns", nargs="+", choices=SUITES)
-    parser.add_argument("--dry-run", action="store_true", help="tiny shapes; needs no GPU")
+    published.add_options(parser, "--dry-run", "tiny shapes; needs no GPU")
     arguments = parser.parse_args()
     for pattern in arguments.patterns:
         layers = SUITES[pattern]
         if arguments.dry_run:
             layers = [dataclasses.replace(layer, batch=2, side=8) for layer in layers[:2]]
-        print(
-            table(["Layer, µs", "Without", "With", "Speed"], measure(pattern, layers)), flush=True
+        rows = measure(pattern, layers)
+        print(table(["Layer, µs", "Without", "With", "Speed"], rows), flush=True)
+        published.PATTERNS.update(
+            (
+                {"pattern": pattern, "layer": layer, "without_us": apart, "speed": speed}
+                for layer, apart, _, speed in rows
+            ),
+            arguments.publish,
         )
 
 

@@ -122,7 +122,8 @@ def copy_bandwidth(size_bytes: int = 2**30) -> float:
 def machine() -> dict[str, str]:
     """The device and the versions that a result depends on."""
     installed = {}
-    for package in ("jax", "flax", "nvidia-cudnn-cu13", "nvidia-cudnn-frontend", "torch"):
+    cudnn = (f"nvidia-cudnn-{kind}" for kind in ("cu12", "cu13", "frontend"))
+    for package in ("jax", "flax", *cudnn, "torch"):
         for distribution in importlib.metadata.distributions(name=package):
             installed[package] = distribution.version
     return {"device": jax.devices()[0].device_kind, **installed}

@@ -17,7 +17,7 @@ from typing import Any
 
 import jax
 
-from benchmarks import timing
+from benchmarks import published, timing
 from benchmarks.models import (
     equinox_resnet,
     linen_densenet,
@@ -29,6 +29,8 @@ from benchmarks.models import (
 )
 from benchmarks.models.case import Case, Data, Phase
 from benchmarks.models.model import WITH_OUR_LAYER, Model, Variant
+
+_SIDE = 224
 
 MODELS: dict[str, Callable[..., Model]] = {
     "resnet50": linen_resnet.resnet50,
@@ -69,8 +71,8 @@ def parse_arguments() -> argparse.Namespace:
     phases = typing.get_args(Phase)
     add("--phases", nargs="+", choices=phases, default=phases)
     add("--batch", type=int, default=128)
-    add("--side", type=int, default=224, help="the images' height and width")
-    add("--shallow", action="store_true", help="keep only each model's first blocks")
+    add("--side", type=int, default=_SIDE, help="the images' height and width")
+    published.add_options(parser, "--shallow", "keep only each model's first blocks")
     add("--rounds", type=int, default=5, help="how often each variant takes its turn")
     add("--steps", type=int, default=10, help="steps in a turn")
     add("--compile-time", action="store_true", help="compile each training step again, alone")
@@ -78,7 +80,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--kernels", action="store_true", help="print each step's GPU time by kernel")
     add("--hlo", type=pathlib.Path, help="a directory for the optimised programs")
     add("--json", type=pathlib.Path, help="a file for the measurements")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    labels = [label for label, *_ in arguments.variants]
+    if arguments.publish and (labels[:2] != ["original", "stock"] or arguments.side != _SIDE):
+        parser.error(f"--publish needs --side {_SIDE}, and variants that start with original stock")
+    return arguments
 
 
 def make_groups(name: str, arguments: argparse.Namespace) -> list[list[Case]]:
@@ -177,6 +183,7 @@ def main() -> None:
             print(*results.table([group]).splitlines()[2:], sep="\n", flush=True)
             if arguments.hlo:
                 attempt(functools.partial(write_hlo, arguments.hlo), group)
+            published.MODELS.update(results.to_publish(group, arguments.batch), arguments.publish)
             groups.append(group)
             save(groups, arguments)
 

@@ -20,6 +20,23 @@ def compare(case: Case, original: Case) -> None:
         case.record["matches"] = bool(error <= TOLERANCE[case.phase])
 
 
+def to_publish(group: Sequence[Case], batch: int) -> list[dict[str, object]]:
+    """A row for the second case beside the first, unless either failed or they disagree."""
+    if len(group) < 2 or any(case.failed for case in group[:2]):
+        return []
+    original, fused = (case.record for case in group[:2])
+    row = {
+        "model": group[0].model_name,
+        "phase": group[0].phase,
+        "batch": batch,
+        "original_ms": f"{original['step_ms']:.2f}",
+        "fused_ms": f"{fused['step_ms']:.2f}",
+        "original_mib": round(original["peak_bytes"] / 2**20),
+        "memory_ratio": f"{fused['peak_bytes'] / original['peak_bytes']:.2f}",
+    }
+    return [row] if fused["matches"] else []
+
+
 def table(groups: Sequence[Sequence[Case]]) -> str:
     """A Markdown table. The first case of each group is its baseline."""
     lines = [

@@ -11,11 +11,11 @@ import pathlib
 import sys
 import time
 
-from benchmarks import timing
+from benchmarks import published, timing
 from benchmarks.ops import report, run
 from benchmarks.ops.cases import SUITES
 
-_ALL = ["flax", "auto", "cuda", "split", "cudnn", "xla", "torch", "graph"]
+_ALL = list(published.CONTENDERS)
 _DEFAULT_CONTENDERS = {"resnet50": _ALL}
 
 
@@ -27,7 +27,7 @@ def _parse() -> argparse.Namespace:
     )
     parser.add_argument("--only", nargs="+", help="layers whose name holds one of these texts")
     parser.add_argument("--json", type=pathlib.Path, help="where to write every result")
-    parser.add_argument("--dry-run", action="store_true", help="tiny shapes; needs no GPU")
+    published.add_options(parser, "--dry-run", "tiny shapes; needs no GPU")
     return parser.parse_args()
 
 
@@ -62,6 +62,7 @@ def main() -> int:
                 arguments.json.write_text(json.dumps(results, indent=1))
             print(f"{suite}: {len(outcomes)} results after {time.monotonic() - start:.0f} s")
         print(report.markdown(suite, list(rows.values()), contenders), flush=True)
+        published.NORMS.update(report.to_publish(suite, rows.values()), arguments.publish)
     return int(failed)
 
 

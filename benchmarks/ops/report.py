@@ -1,4 +1,4 @@
-"""Turns one suite's results, as stored in JSON, into Markdown."""
+"""Turns one suite's results, as stored in JSON, into Markdown and rows to publish."""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -19,6 +19,19 @@ def total_milliseconds(rows: Sequence[Row], contender: str) -> float | None:
     if not all(time for time, _ in times):
         return None
     return sum(time * layers for time, layers in times) / 1e3
+
+
+def to_publish(suite: str, rows: Iterable[Row]) -> list[Row]:
+    """A contender that failed has no time."""
+    return [
+        {"suite": suite, "layer": row["name"], "count": row["layers"]}
+        | {
+            f"{name}_us": f"{time:.1f}"
+            for name in (*row["contenders"], "floor")
+            if (time := microseconds(row, name)) is not None
+        }
+        for row in rows
+    ]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
