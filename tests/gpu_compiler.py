@@ -53,7 +53,7 @@ class Program:
     def __init__(self, function, *args, **jit_options):
         device = jax.devices()[0] if harness.has_gpu() else _h100()
         placed = functools.partial(
-            jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device)
+            jax.ShapeDtypeStruct, sharding=jax.sharding.make_single_device_sharding(device)
         )
         types = jax.tree.map(lambda array: placed(array.shape, array.dtype), args)
         lowered = jax.jit(function, **jit_options).lower(*types)
