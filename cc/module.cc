@@ -11,6 +11,7 @@
 #include "ffi/cuda_handlers.h"
 #include "ffi/cudnn_handlers.h"
 #include "ffi/linear_handlers.h"
+#include "ffi/pool_handlers.h"
 #include "ffi/target.h"
 
 namespace nb = nanobind;
@@ -30,8 +31,8 @@ nb::dict Stages(XLA_FFI_Handler* execute, XLA_FFI_Handler* initialize) {
 
 nb::dict Targets() {
   nb::dict targets;
-  for (const auto& table :
-       {bn::ffi::CudaHandlers(), bn::ffi::LinearHandlers(), bn::ffi::CudnnHandlers()}) {
+  for (const auto& table : {bn::ffi::CudaHandlers(), bn::ffi::LinearHandlers(),
+                            bn::ffi::PoolHandlers(), bn::ffi::CudnnHandlers()}) {
     for (const bn::ffi::Target& target : table) {
       targets[target.name] = Stages(target.execute, target.initialize);
       if (!target.uncaptured) continue;

@@ -7,6 +7,7 @@ import numpy as np
 from jax_cudnn_bn._spec import activations
 from jax_cudnn_bn._spec.call import Norm
 
+TOLERANCE = {"float32": 3e-6, "float16": 1e-3, "bfloat16": 8e-3}
 # As the oracle takes them.
 ACTIVATIONS = [
     "relu",

@@ -127,3 +127,28 @@ def linear_norm(arrays, cotangents=None, **options):
     x, weights = (np.asarray(arrays[name], np.float64) for name in ("x", "weights"))
     values, _ = batch_norm(arrays | {"x": x @ weights}, cotangents, **options)
     return values | {"dx": values["dx"] @ weights.T, "dweights": x.T @ values["dx"]}
+
+
+def activated_norm(arrays, cotangents, activation, **options):
+    """`batch_norm` of `activation(x + input_bias)`, for rows of channels. Only the values."""
+    z, slope = _activate(np.asarray(arrays["x"], np.float64) + arrays["input_bias"], activation)
+    values, _ = batch_norm(arrays | {"x": z}, cotangents, **options)
+    return values | {"dx": values["dx"] * slope, "dinput_bias": (values["dx"] * slope).sum(0)}
+
+
+def pooled_norm(arrays, dy, plane, **options):
+    """`batch_norm` of images, and a max pool with a `Window` for each of the `plane`'s axes."""
+    values, _ = batch_norm(arrays, **options)
+    edges = [(0, 0), *(window.padding for window in plane), (0, 0)]
+    # By z, since in y the activation's flat parts would tie. Their slope is 0 either way.
+    z, y = (np.pad(values[name], edges, constant_values=-np.inf) for name in "zy")
+    pooled, spread = np.empty(dy.shape), np.zeros(z.shape)
+    images, channels = np.ogrid[: dy.shape[0], : dy.shape[3]]
+    for index in np.ndindex(dy.shape[1:3]):
+        top, left = (i * window.stride for i, window in zip(index, plane, strict=True))
+        patch = z[:, top : top + plane[0].size, left : left + plane[1].size]
+        row, column = np.divmod(patch.reshape(len(z), -1, z.shape[3]).argmax(1), plane[1].size)
+        pooled[:, *index] = y[images, top + row, left + column, channels]
+        spread[images, top + row, left + column, channels] += dy[:, *index].astype(np.float64)
+    inside = (slice(window.padding[0], window.padding[0] + window.length) for window in plane)
+    return batch_norm(arrays, {"y": spread[:, *inside]}, **options)[0] | {"y": pooled}

@@ -145,9 +145,10 @@ def test_cudnn_refuses_bfloat16_only_on_an_old_card(install, host_is_cuda, monke
     assert new.backends == {"cudnn"}
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="it captures no call without a GPU")
 @pytest.mark.parametrize("under_mps", [False, True])
 def test_under_mps_no_graph_holds_a_kernel(install, under_mps, tmp_path):
+    if jax.__version_info__ < (0, 12) and not harness.has_gpu():
+        pytest.skip("this JAX captures no call without a GPU")
     install(Card(under_mps=under_mps))
 
     def branches(x):
@@ -155,6 +156,7 @@ def test_under_mps_no_graph_holds_a_kernel(install, under_mps, tmp_path):
         return jax.lax.cond(x[0, 0, 0, 0] > 0, bn.fuse(stock), jnp.sin, normalised)
 
     options = {"xla_dump_to": str(tmp_path), "xla_gpu_graph_min_graph_size": 1}
+    options["xla_gpu_enable_command_buffer"] = "FUSION,CUSTOM_CALL,CONDITIONAL"
     assert Program(branches, X, compiler_options=options).launches == {"cuda_forward": 2}
     (dump,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
     outside_graphs = set(

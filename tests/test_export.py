@@ -12,7 +12,7 @@ import jax_cudnn_bn as bn
 from tests import harness
 from tests.half_precision import assert_as_accurate, widened
 from tests.layer_cases import with_gradients
-from tests.programs import stored_export, stored_surroundings
+from tests.programs import stored_export, stored_pool, stored_surroundings
 from tests.reference import operands, ours, plain, step
 
 ROWS = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 5, 16"), np.float32)
@@ -109,3 +109,12 @@ def test_a_stored_program_with_the_linear_and_version_2_calls_still_runs(kernels
     with bn.config.override(implementation="xla"), jax.default_matmul_precision("highest"):
         plain = jax.jit(with_gradients(stored_surroundings.two_units))
         assert_as_accurate(outcome.result, plain(*args), plain(*widened(args)))
+
+
+def test_a_stored_program_with_the_pool_and_activated_calls_still_runs(kernels):
+    exported = jax.export.deserialize(bytearray(stored_pool.PATH.read_bytes()))
+    outcome = harness.run(exported.call, *stored_pool.arguments())
+    assert outcome.launches == harness.ACTIVATED | harness.POOLED
+    with bn.config.override(implementation="xla"):
+        plain = jax.jit(with_gradients(stored_pool.two_units))(*stored_pool.arguments())
+    harness.assert_close(outcome.result, plain, 1e-4)

@@ -17,6 +17,7 @@ from tests import harness, schemes
 from tests.gpu_compiler import Program
 from tests.half_precision import BF16, assert_as_accurate, check, widened
 from tests.layer_cases import assert_same, normal, perturbed, with_gradients
+from tests.transformations import TRANSFORMATIONS
 
 X, WEIGHTS = normal(0, (8, 5, 16), BF16), (normal(1, (16, 24)) / 7).astype(BF16)
 PARAMETERS = WEIGHTS, normal(2, 24), normal(3, 24), normal(4, 24, BF16)
@@ -95,41 +96,10 @@ def test_every_scheme_is_right_and_data_parallel_ones_stay_on_the_kernels(host_k
     assert_as_accurate(outcome.result, unfused, exact)
 
 
-def penalty(function):
-    gradient = jax.grad(lambda *args: jnp.sum(jnp.sin(function(*args).astype("f4"))))
-    return with_gradients(gradient)
-
-
-def ensemble(function):
-    def mapped(x, parameters):
-        members = jax.tree.map(lambda a: jnp.stack([a, -a]), parameters)
-        return jax.vmap(function, (None, 0))(x, members)
-
-    return with_gradients(mapped)
-
-
-def forward_mode(function):
-    def tangent(*args):
-        with bn.config.override(forward_mode=True):
-            return jax.jvp(function, args, jax.tree.map(jnp.cos, args))
-
-    return tangent
-
-
 @small_layers
-@pytest.mark.parametrize(
-    "transform",
-    [
-        penalty,
-        ensemble,
-        forward_mode,
-        lambda f: with_gradients(jax.checkpoint(f)),
-        lambda f: jax.jacrev(lambda *args: f(*args)[0, 0, :3], (0, 1)),
-    ],
-    ids=["second order", "ensemble", "forward mode", "checkpoint", "jacrev"],
-)
-def test_other_transformations(kernels, transform):
-    assert check(unit, X, PARAMETERS, transform=transform)
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_other_transformations(kernels, name):
+    assert check(unit, X, PARAMETERS, transform=TRANSFORMATIONS[name])
 
 
 @small_layers

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from jax_cudnn_bn._fuse import patterns
+from jax_cudnn_bn._fuse.patterns import updates
 from jax_cudnn_bn._spec.activations import KNOWN
 from tests import emulator
 from tests.random_programs import Program
@@ -45,7 +46,7 @@ def test_results_and_gradients_stay_the_same(first_seed):
         jax.clear_caches()  # A long run would keep every program.
 
 
-def test_the_programs_meet_every_pattern():
+def test_the_programs_meet_every_pattern(monkeypatch):
     unmet = {*patterns.NAMES, *(known.name for known in KNOWN)} - {"activation", "readers"}
     unmet.add("shared max pool")
     phrases = {
@@ -55,11 +56,17 @@ def test_the_programs_meet_every_pattern():
         "concatenation": "concatenation before it",
         "shared max pool": "keeps only its choices",
     }
+    make_ones = updates._hidden_ones
+    monkeypatch.setattr(
+        updates, "_hidden_ones", lambda *like: unmet.discard("updates") or make_ones(*like)
+    )
     calls = []
     for seed in range(600):
         for call in Program(seed).report().calls:
             notes = " ".join(call.notes)
-            unmet -= {*call.before, *call.absorbed}
+            unmet -= {*call.absorbed} | ({*call.before} & {*patterns.NAMES})
+            if any(known.name in call.before for known in KNOWN):
+                unmet.discard("input activation")
             unmet -= {name for name, phrase in phrases.items() if phrase in notes}
             calls.append(call)
         if not unmet:

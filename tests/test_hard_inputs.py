@@ -164,6 +164,17 @@ def test_an_outlier_anywhere(split_backend, axis):
     np.testing.assert_allclose(batch.var, oracle.batch_norm({"x": x}, axes=(axis,))[0]["var"], 1e-4)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 512, 1024])
+def test_outliers_among_the_rows_of_a_dense_layer(split_backend, rows):
+    x = normal((rows, 8), mean=1e4)
+    first, middle, last = 0, rows // 2, -1
+    x[[first, middle, last], [0, 1, 2]] = 1e9, -1e7, 1e6
+    x[[first, middle], 3], x[[first, last], 4], x[[first, middle, last], 5] = 1e9, -1e8, 3e7
+    x[:, 6], x[:: max(rows // 8, 1), 7] = -3e38, 7e8
+    batch = run_on(split_backend, bn.moments, x)
+    np.testing.assert_allclose(batch.var, oracle.batch_norm({"x": x})[0]["var"], 1e-4)
+
+
 @each_layout
 def test_short_channels_with_a_large_mean_an_outlier_and_a_nan(split_backend, axis):
     x = normal((4, 100), mean=1e4)

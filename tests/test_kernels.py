@@ -12,7 +12,7 @@ from jax_cudnn_bn._spec import operands
 from jax_cudnn_bn._spec.call import Call
 from jax_cudnn_bn._spec.problem import Problem
 from tests import emulator, oracle
-from tests.kernel_cases import ACTIVATIONS, draw_branch, norm_of
+from tests.kernel_cases import ACTIVATIONS, TOLERANCE, draw_branch, norm_of
 
 # (groups, outer, channels, inner)
 SHAPES = {
@@ -39,7 +39,6 @@ EPILOGUES = [
     ("relu6", True, True, 1),
     ("silu", True, False, 2),
 ]
-TOLERANCE = {"float32": 3e-6, "float16": 1e-3, "bfloat16": 8e-3}
 # Every shape meets every epilogue, and the types take turns.
 CASES = [
     (shape, list(TOLERANCE)[(row + column) % 3], *epilogue)
@@ -87,7 +86,7 @@ def draw(shape, dtype, activation, residual, masked, cotangents, branch=False, w
     call = Call(norm_of((2,), dtype, activation, residual, cotangents, wide)).with_norm(
         group_rank=1
     )
-    call = call.with_saved(gate_axis=len(shape) - 1 if call.norm.has_gate else None)
+    call = call.with_saved(gate_axis=len(shape) - 1 if call.norm.may_have_gate else None)
     x = 3 * rng.normal(size=shape) + 5 * rng.normal(size=(groups, 1, channels, 1)[: len(shape)])
     arrays = {"x": x.astype(dtype)}
     if masked:
@@ -130,7 +129,8 @@ def test_fused_and_split_passes_match_float64(name, dtype, activation, residual,
 GENERAL = [
     ((1, 30_001, 8, 1), False, 227, "rows"),
     ((1, 20, 3, 1024), False, 32, "packets"),
-    ((1, 2000, 16, 1), True, 32, "partial"),
+    ((1, 30_001, 8, 1), True, 227, "masked_rows"),
+    ((1, 20, 3, 1024), True, 32, "partial"),
     ((1, 2001, 5, 1), False, 20, "elements"),
 ]
 
@@ -179,7 +179,8 @@ def test_branches_and_wide_tensors(shape, dtype, epilogue, more):
         ((1, 60_001, 8, 1), "bfloat16", False, 227, {"rows", "team", "stash", "spill"}),
         ((3, 20_000, 8, 1), "float32", False, 227, {"rows", "team", "rounds", "stash"}),
         ((1, 40, 1, 2048), "float16", False, 20, {"packets", "team", "spill"}),
-        ((1, 9000, 8, 1), "bfloat16", True, 20, {"partial", "team", "spill"}),
+        ((1, 60_001, 8, 1), "bfloat16", True, 227, {"masked_rows", "team", "stash", "spill"}),
+        ((1, 40, 1, 2048), "bfloat16", True, 20, {"partial", "team", "spill"}),
         ((1, 16, 2, 1001), "float32", False, 20, {"partial", "spill"}),
         ((1, 9001, 5, 1), "float16", False, 20, {"elements", "team", "spill"}),
     ],
@@ -216,9 +217,20 @@ def test_tiny_problems_get_a_warp_for_each_channel(shape, dtype, activation):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_a_tensor_larger_than_the_chip(dtype):
-    check((1, 100_003, 192, 1), dtype, "relu", True, False, 2)
+def test_a_tensor_larger_than_the_chip(dtype, masked):
+    check((1, 100_003, 192, 1), dtype, "relu", True, masked, 2)
+
+
+def test_a_mask_that_leaves_one_row_of_many_gives_no_gradient():
+    problem, arrays = draw((1, 60_001, 8, 1), jnp.dtype("bfloat16"), "silu", False, True, 1)
+    arrays["mask"] = np.arange(60_001).reshape(1, -1, 1) == 15_000
+    arrays["x"][0, 15_000], arrays["dy"] = 1.5, arrays["dy"] * arrays["mask"]
+    limits = {"shared_bytes": 99 << 10, "bytes_per_microsecond": 30_000}
+    with emulator.device(multiprocessors=2, **limits) as launches:
+        assert not np.any(jax.jit(fused, static_argnums=0)(problem, arrays)["dx"])
+        assert {"masked_rows", "spill"} <= launches()[1]
 
 
 X = np.ones((1, 4, 8, 1), np.float32)

@@ -94,6 +94,14 @@ def test_a_layer_with_no_activation_takes_only_the_moments_kernel():
     assert bn.explain(X, platform="cuda", layer=True, activation="relu").backends == {"cuda"}
 
 
+@pytest.mark.parametrize(("rows", "launches"), [(1024, {}), (1025, {"cuda_moments": 1})])
+def test_on_a_small_dense_batch_it_takes_none(rows, launches):
+    x, layer = jax.ShapeDtypeStruct((rows, 16), X.dtype), BatchNorm(False, dtype=X.dtype)
+    text = lowered(lambda x, _: layer.init_with_output(jax.random.key(0), x)[0], x)
+    assert harness.launches(text) == launches
+    assert ("cuda" in bn.explain(x, platform="cuda", layer=True).backends) == bool(launches)
+
+
 @pytest.mark.parametrize(
     ("keyword", "hint"), [("activaton", "Did you mean 'activation'"), ("neighbours", "neither")]
 )

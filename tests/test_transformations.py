@@ -12,6 +12,7 @@ from jax_cudnn_bn import _arguments
 from jax_cudnn_bn._primitives.norm import training
 from jax_cudnn_bn._spec.activations import BY_NAME
 from tests import harness
+from tests.gpu_compiler import Program
 from tests.reference import loss_of, operands, ours, plain, step
 
 ARGS = operands((5, 3, 8))
@@ -210,3 +211,17 @@ def test_backward_keeps_x_and_at_most_a_bit(activation, with_residual, bits_beyo
     kept = [var.aval for var in {id(var): var for var in jaxpr.outvars}.values()]
     large = [aval.size * aval.dtype.itemsize for aval in kept if aval.size > 24]
     assert 8 * sum(large) == (16 + bits_beyond_x) * np.prod(x.shape)
+
+
+@pytest.mark.extension
+def test_where_bits_would_not_fill_bytes_backward_gets_the_residual_and_xla_packs_none():
+    x = jax.ShapeDtypeStruct((64, 28, 28, 35), jnp.float32)
+
+    def step(x, residual, dy):
+        y, pullback = jax.vjp(
+            lambda x, r: bn.batch_norm_training(x, residual=r, activation="relu")[0], x, residual
+        )
+        return y, pullback(dy)
+
+    program = Program(step, x, x, x)
+    assert (program.launches, program.others(x.size // 8)) == (harness.FUSED, {})

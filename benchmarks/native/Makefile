@@ -7,14 +7,16 @@ NVCC := nvcc -std=c++17 -O3 --expt-relaxed-constexpr $(NVCC_FLAGS) -arch=$(ARCH)
 objects = $(patsubst $(ROOT)/cc/%,$(BUILD)/%.o,$(wildcard $(foreach f,$1,$(ROOT)/cc/cuda/$f/*.c[cu])))
 NORM_PROGRAMS := $(addprefix $(BUILD)/,streams sweep variants)
 LINEAR_PROGRAMS := $(addprefix $(BUILD)/,linear_sweep linear_variants)
+POOL_PROGRAMS := $(BUILD)/pool_variants
+PROGRAMS := $(NORM_PROGRAMS) $(LINEAR_PROGRAMS) $(POOL_PROGRAMS)
 
 .PHONY: all check
 .SECONDARY:
 
-all: $(NORM_PROGRAMS) $(LINEAR_PROGRAMS)
+all: $(PROGRAMS)
 
-check: $(BUILD)/variants $(BUILD)/linear_variants $(BUILD)/streams
-	for tool in memcheck racecheck; do for program in variants linear_variants; do \
+check: $(BUILD)/variants $(BUILD)/linear_variants $(POOL_PROGRAMS) $(BUILD)/streams
+	for tool in memcheck racecheck; do for program in variants linear_variants pool_variants; do \
 	  compute-sanitizer --error-exitcode 1 --tool $$tool $(BUILD)/$$program || exit; done; done
 	$(BUILD)/streams
 
@@ -28,7 +30,8 @@ $(BUILD)/%.o: %
 
 $(NORM_PROGRAMS): $(call objects,common planner norm)
 $(LINEAR_PROGRAMS): $(call objects,common linear)
-$(NORM_PROGRAMS) $(LINEAR_PROGRAMS): $(BUILD)/%: $(BUILD)/%.cu.o
+$(POOL_PROGRAMS): $(call objects,common pool)
+$(PROGRAMS): $(BUILD)/%: $(BUILD)/%.cu.o
 	$(NVCC) $^ -o $@
 
 -include $(wildcard $(BUILD)/*.d $(BUILD)/cuda/*/*.d)

@@ -13,6 +13,7 @@ struct Case {
   int cotangents;  // Behind a residual; 0 means that there is none.
   bool masked;
   bool branched = false;
+  bool activates_first = false;
 };
 
 // One set of a case's buffers, filled with the same values every time.
@@ -43,13 +44,13 @@ class Instance {
                   Tensor(wide.y),
                   adds ? gate : nullptr,
                   branch,
-                  wide.y && c.cotangents == 2 ? Tensor() : nullptr};
+                  wide.y && c.cotangents == 2 ? Tensor() : nullptr,
+                  c.activates_first ? PerChannel() : nullptr};
       return;
     }
     const bool stores_dz = c.cotangents && !applies_only;
-    const bool needs_residual = stores_dz && activation.index != 0 && !activation.has_gate;
-    if (c.cotangents && (applies_only || (activation.has_gate && !gated)))
-      case_.problem.activation = {};
+    const bool needs_residual = stores_dz && activation.index != 0 && !gated;
+    if (c.cotangents && applies_only) case_.problem.activation = {};
     backward_ = {Tensor(),
                  mask,
                  PerChannel(),
@@ -65,7 +66,9 @@ class Instance {
                  PerChannel(),
                  stores_dz ? Tensor(wide.residual) : nullptr,
                  Tensor(),
-                 branch};
+                 branch,
+                 c.activates_first ? PerChannel() : nullptr,
+                 c.activates_first ? PerChannel() : nullptr};
   }
 
   int64_t bytes() const { return pool_.bytes() - kWorkspaceBytes; }
@@ -102,7 +105,7 @@ class Instance {
   bool Matches(const Instance& reference) const {
     // How much of a general kernel's dx is rounded twice depends on what the chip holds.
     const bool is_general = case_.problem.activation.index >= BasicActivations::kSize ||
-                            case_.branched || case_.problem.wide.any();
+                            case_.branched || case_.masked || case_.problem.wide.any();
     const double half_tolerance = is_general && !IsForward() ? 1.0 / 256 : 1e-3;
     return Result().Matches(reference.Result(),
                             case_.problem.type == DataType::kFloat32 ? 1e-5 : half_tolerance);

@@ -97,6 +97,11 @@ int main() {
                               ActivationAt(1), 1e-5f, {wide, false, wide}};
         RunCase({general, direction, 2, masked, true}, 64, 2 * kLittleSharedMemory, 2, tally);
       }
+      for (const int activation : {1, 7}) {
+        const Problem first{kRelayedShape, type, Phases::kBoth, ActivationAt(activation), 1e-5f};
+        RunCase({first, direction, 0, false, false, true}, 64, 2 * kLittleSharedMemory,
+                activation == 1 ? 2 : kRelayingTeam, tally);
+      }
       const Problem tiny{kTinyShape, type, Phases::kBoth, ActivationAt(3), 1e-5f};
       RunTinyCase({tiny, direction, 0, false}, tally);
     }

@@ -71,6 +71,12 @@ float* CudaCall::PerChannel(Side side, std::string_view name) {
   return Floats(side, name, shape_.groups * shape_.channels);
 }
 
+const float* CudaCall::InputBias() {
+  if (shape_.inner != 1) Reject("an activation before the norm needs channels last");
+  CheckWholeBytes("an activation before the norm", shape_);
+  return PerChannel(kOperand, "input_bias");
+}
+
 void* CudaCall::Inputs(Side side, std::string_view name) {
   return CheckedDataLike(name, Next(side, name), x_);
 }

@@ -20,13 +20,18 @@ class CudaCall {
            std::string_view optional, Kind kind);
 
   const void* x() const { return x_.untyped_data(); }
+  AnyBuffer::Dimensions x_dimensions() const { return x_.dimensions(); }
+  DataType x_type() const { return x_.element_type(); }
   const cuda::Shape& shape() const { return shape_; }
   int64_t inputs() const { return x_.dimensions()[1]; }
   cuda::DataType type() const { return type_; }
 
+  // Unchecked.
+  AnyBuffer Next(Side side, std::string_view name);
   // With `wide`, the buffer may also be float32 beside a half-precision x, which sets it.
   void* Activations(Side side, std::string_view name, bool* wide = nullptr);
   float* PerChannel(Side side, std::string_view name);
+  const float* InputBias();
   void* Inputs(Side side, std::string_view name);
   void* Weights(Side side, std::string_view name);
   float* Floats(Side side, std::string_view name, int64_t count);
@@ -46,7 +51,6 @@ class CudaCall {
   void CheckAllAligned() const { footprints_.CheckAligned(cuda::kPacketBytes); }
 
  private:
-  AnyBuffer Next(Side side, std::string_view name);
   bool TakeOptional(std::string_view name);
 
   xla::ffi::RemainingArgs operands_;

@@ -73,6 +73,39 @@ void RunBackward(cuda::Problem problem, CudaCall& call, void* stream) {
   cuda::Backward(problem, buffers, workspace, stream);
 }
 
+void RunActivationFirstForward(const cuda::Problem& problem, CudaCall& call, void* stream) {
+  cuda::ForwardBuffers buffers{};
+  buffers.x = call.x();
+  buffers.input_bias = call.InputBias();
+  buffers.scale = call.PerChannel(kOperand, "scale");
+  buffers.bias = call.PerChannel(kOperand, "bias");
+  buffers.y = call.Activations(kResult, "y");
+  buffers.mean = call.PerChannel(kResult, "mean");
+  buffers.var = call.PerChannel(kResult, "var");
+  buffers.count = call.PerChannel(kResult, "count");
+  const cuda::Workspace workspace = call.Workspace();
+  call.Finish("y");
+  cuda::Forward(problem, buffers, workspace, stream);
+}
+
+void RunActivationFirstBackward(const cuda::Problem& problem, CudaCall& call, void* stream) {
+  cuda::BackwardBuffers buffers{};
+  buffers.x = call.x();
+  buffers.input_bias = call.InputBias();
+  buffers.scale = call.PerChannel(kOperand, "scale");
+  buffers.mean = call.PerChannel(kOperand, "mean");
+  buffers.var = call.PerChannel(kOperand, "var");
+  buffers.dy = call.Activations(kOperand, "dy");
+  buffers.count = call.PerChannel(kOperand, "count");
+  buffers.dx = call.Activations(kResult, "dx");
+  buffers.dinput_bias = call.PerChannel(kResult, "dinput_bias");
+  buffers.dscale = call.PerChannel(kResult, "dscale");
+  buffers.dbias = call.PerChannel(kResult, "dbias");
+  const cuda::Workspace workspace = call.Workspace();
+  call.Finish("dx");
+  cuda::Backward(problem, buffers, workspace, stream);
+}
+
 template <auto kRun, Phases kPhases, CudaCall::Kind kKind>
 xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
                         xla::ffi::RemainingRets results, float epsilon, std::string_view activation,
@@ -128,6 +161,10 @@ std::vector<Target> CudaHandlers() {
       Named<HandleV2<RunBackward, Phases::kBoth>>("jax_cudnn_bn_cuda_backward_v2"),
       Named<HandleV2<RunBackward, Phases::kReduce>>("jax_cudnn_bn_cuda_gradient_sums_v2"),
       Named<HandleV2<RunBackward, Phases::kApply>>("jax_cudnn_bn_cuda_input_gradient_v2"),
+      Named<HandleV2<RunActivationFirstForward, Phases::kBoth>>(
+          "jax_cudnn_bn_cuda_activated_forward_v1"),
+      Named<HandleV2<RunActivationFirstBackward, Phases::kBoth>>(
+          "jax_cudnn_bn_cuda_activated_backward_v1"),
   };
 }
 

@@ -20,6 +20,13 @@
 //   - [branch] after [mask]: a uint32 `BranchWord` for each of (groups * outer);
 //   - float32 for y, residual, dy, second_dy and dz, beside a half-precision x;
 //   - [copy] after a float32 y: the same values in x's type.
+//
+// Two more calls have version 2's attributes, and normalise activation(x + input_bias). They need
+// channels last, in a multiple of 8.
+//
+//   activated_forward   x, input_bias, scale, bias -> y, mean, var, count, workspace
+//   activated_backward  x, input_bias, scale, mean, var, dy, count
+//                         -> dx, dinput_bias, dscale, dbias, workspace
 #pragma once
 
 #include <vector>

@@ -72,6 +72,18 @@ def fuses(pass_: Pass, problem: Problem) -> bool:
     return problem.branch_shape is None or (dims.inner == 1 and dims.channels % _LANES == 0)
 
 
+def input_activation_refusal(problem: Problem) -> str | None:
+    """Why the fused passes cannot apply an activation before the norm, or None."""
+    dims, norm = problem.dims, problem.norm
+    if norm.activation or norm.has_residual or problem.branch_shape or problem.mask_shape:
+        return "the kernels take it only without a mask, and with nothing after the norm"
+    if problem.has_mixed_types or norm.copy_dtype is not None:
+        return "the kernels take it only if y has x's type"
+    if not (dims.inner == 1 and dims.channels % _LANES == 0):
+        return "the kernels take it only with channels last, in a multiple of 8"
+    return None
+
+
 def with_branch_words(problem: Problem, arrays: Arrays) -> Arrays:
     """Adds each row's factor as bits. Those of minus zero stand for a row that is not kept."""
     if problem.branch_shape is None:
@@ -97,6 +109,8 @@ def reserve_bytes(problem: Problem) -> int:
 def run(pass_: Pass, problem: Problem, arrays: Arrays) -> Arrays:
     if pass_ == "moments":
         return _call(pass_, problem, only(arrays, "x", "mask"), STATS)
+    if problem.norm.input_activation:
+        return _activated(pass_, problem, arrays)
     arrays = with_branch_words(problem, arrays)
     if pass_ in ("forward", "normalise"):
         return _output(pass_, problem, arrays)
@@ -158,8 +172,14 @@ def _input_gradient(problem: Problem, arrays: Arrays) -> Arrays:
     return _call("input_gradient", problem, given, ("dx",))
 
 
+def _activated(pass_: Pass, problem: Problem, arrays: Arrays) -> Arrays:
+    more = ("bias",) if pass_ == "forward" else ("mean", "var", "dy", "count")
+    given = only(arrays, "x", "input_bias", "scale", *more)
+    return _call(pass_, problem, given, operands.result_names(pass_, problem))
+
+
 def attributes(problem: Problem, buffers: Iterable[str]) -> dict[str, Any]:
-    activation = problem.norm.activation
+    activation = problem.norm.activation or problem.norm.input_activation
     return {
         "epsilon": np.float32(problem.norm.epsilon),
         "activation": activation.name if activation else "none",
@@ -179,14 +199,19 @@ def _call(pass_: Pass, problem: Problem, given: Arrays, names: tuple[str, ...]) 
     named = attributes(problem, (*given, *names))
     # The older call serves wherever it can, so that an export also runs on an older release.
     is_plain = problem.branch_shape is None and not problem.has_mixed_types
-    is_first = is_plain and named["activation"] in ("none", "relu", "relu6", "silu")
+    if problem.norm.input_activation:
+        target = f"activated_{pass_}_v1"
+    elif is_plain and named["activation"] in ("none", "relu", "relu6", "silu"):
+        target, named = f"{pass_}_v1", without(named, "parameter")
+    else:
+        target = f"{pass_}_v2"
     # Under MPS, CUDA forbids these kernels' cooperative launches in a graph's conditional nodes.
     suffix = "_uncaptured" if cards.any_under_mps() else ""
     results = custom_call(
-        f"cuda_{pass_}_v{1 if is_first else 2}{suffix}",
+        f"cuda_{target}{suffix}",
         (_for_kernel(name, array, problem) for name, array in given.items()),
         buffers,
-        **(without(named, "parameter") if is_first else named),
+        **named,
     )
     shaped = zip(names, types, results, strict=False)
     return {name: array.reshape(like.shape) for name, like, array in shaped}

@@ -20,8 +20,10 @@ which differs from it by the branch, and x_hat is `(x - mean) / sqrt(var + epsil
 - `input_gradient` gets those sums already multiplied by the scale, because the replicas that they
   span need not share one:
   `dx = (scale * dz - mask * (dbias + x_hat * dscale) / max(count, 1)) / sqrt(var + epsilon)`.
-- The backward passes get the residual only if `Norm.keeps_residual`.
+- The backward passes get the residual only if `Call.keeps_residual`.
 - A backend may leave `copy` out, and never sees a `shift`.
+- Only `xla` sees a pool. y and dy are then the pooled ones.
+- Only the fused passes of `cuda` see an `input_bias`. Backward then also returns `dinput_bias`.
 - A native backend gets adjacent channel axes, and no empty array.
 """
 

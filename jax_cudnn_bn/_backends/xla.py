@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_cudnn_bn._backends import xla_pool
 from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._spec import gate
 from jax_cudnn_bn._spec.call import Pass
@@ -20,6 +21,9 @@ from jax_cudnn_bn._spec.problem import Problem
 # sums about it lose at most four bits to cancellation, whatever the data.
 _PIVOT_FRACTION = 16
 _SMALLEST_SAMPLED_CHANNEL = 4096
+# By the same argument, these lose at most seven bits, and four to a lone outlier.
+_FEW_ROWS = 8
+_MOST_ROWS_FOR_ONE_PASS = 1024
 
 
 def absence(target: Target) -> str | None:
@@ -97,6 +101,10 @@ def along_branch(arrays: Arrays, values: jax.Array) -> jax.Array:
 
 def frozen_input_gradient(problem: Problem, arrays: Arrays) -> jax.Array:
     """dx when the statistics do not depend on x."""
+    if windows := problem.norm.pool:
+        pooled, winners, position = _at_winners(problem, arrays)
+        dx = frozen_input_gradient(pooled, winners).astype(problem.dtype)
+        return xla_pool.scatter(windows, position, dx).astype(problem.stats_dtype)
     cotangent = along_branch(arrays, pull_back(problem, arrays))
     return _readable(cotangent * _spread(problem, _gain(problem, arrays)), arrays)
 
@@ -114,6 +122,18 @@ def shifted(problem: Problem, x: jax.Array, shift: jax.Array) -> jax.Array:
     return x.astype(shift.dtype) + _spread(problem, shift)
 
 
+def activated_input(problem: Problem, x: jax.Array, input_bias: jax.Array) -> jax.Array:
+    assert problem.norm.input_activation
+    return problem.norm.input_activation(shifted(problem, x, input_bias))
+
+
+def has_one_pass_moments(problem: Problem) -> bool:
+    """Whether the moments are sums over a dense layer's batch, with no pass to find a pivot."""
+    is_plain = problem.mask_shape is None and not problem.partitioned
+    rows = problem.rows if is_plain and len(problem.reduced_axes) == 1 else None
+    return isinstance(rows, int) and 0 < rows <= _MOST_ROWS_FOR_ONE_PASS
+
+
 def inverse_deviation(problem: Problem, var: jax.Array) -> jax.Array:
     return lax.rsqrt(var + problem.norm.epsilon)
 
@@ -123,7 +143,11 @@ def _moments(problem: Problem, arrays: Arrays) -> Arrays:
     if mask is None:
         count = jnp.full(problem.stats_shape, _channel_size(problem, x), problem.stats_dtype)
         sample = _sample(problem, x)
-        pivot = _pivot(problem, sample, None, _channel_size(problem, sample))
+        pivot = (
+            _mean_of_a_few(problem, x)
+            if has_one_pass_moments(problem)
+            else _pivot(problem, sample, None, _channel_size(problem, sample))
+        )
     else:
         count = _count(problem, mask)
         pivot = _pivot(problem, x, mask, count)
@@ -135,11 +159,15 @@ def _moments(problem: Problem, arrays: Arrays) -> Arrays:
 
 
 def _normalise(problem: Problem, arrays: Arrays) -> Arrays:
+    if problem.norm.pool:
+        problem, arrays, _ = _at_winners(problem, arrays)
     y = finish(problem, arrays, _normalised(problem, arrays))
     return {"y": y} | packed_gate(problem, arrays)
 
 
 def _gradient_sums(problem: Problem, arrays: Arrays) -> Arrays:
+    if problem.norm.pool:
+        problem, arrays, _ = _at_winners(problem, arrays)
     dz = pull_back(problem, arrays)
     cotangent = along_branch(arrays, dz)
     dscale = _sum(problem, cotangent * _centred(problem, arrays))
@@ -180,6 +208,19 @@ def _input_gradient_after_sum(problem: Problem, arrays: Arrays) -> Arrays:
     if not problem.norm.has_residual:
         return {"dx": dx}
     return only(again_after("dx", arrays | {"dx": dx}), "dx", "dresidual")
+
+
+def _at_winners(problem: Problem, arrays: Arrays) -> tuple[Problem, Arrays, jax.Array]:
+    """The same norm of just the elements that win the pool, and their positions in the windows.
+
+    All that precedes the pool is monotone in each channel, so a winner is its window's largest x
+    where the scale is positive, and its smallest where negative.
+    """
+    assert problem.norm.pool
+    # A NaN or an infinity in x needs no care here: it spoils its channel through the statistics.
+    direction = _spread(problem, jnp.sign(arrays["scale"]).astype(arrays["x"].dtype))
+    x, position = xla_pool.select(problem.norm.pool, arrays["x"], direction)
+    return problem.replace(shape=x.shape).with_norm(pool=None), arrays | {"x": x}, position
 
 
 def _spread(problem: Problem, per_channel: jax.Array) -> jax.Array:
@@ -225,6 +266,18 @@ def _sample(problem: Problem, x: jax.Array) -> jax.Array:
         return x
     axis = max(problem.reduced_axes, key=lambda axis: min(x.shape[axis], _PIVOT_FRACTION))
     return lax.slice_in_dim(x, 0, math.ceil(x.shape[axis] / _PIVOT_FRACTION), axis=axis)
+
+
+def _mean_of_a_few(problem: Problem, x: jax.Array) -> jax.Array:
+    """Without a reduction, and by halves, which keep a constant channel exact."""
+    (axis,), rows = problem.reduced_axes, problem.rows
+    means = [
+        lax.index_in_dim(x, rows * i // _FEW_ROWS, axis, keepdims=False).astype(problem.stats_dtype)
+        for i in range(_FEW_ROWS)
+    ]
+    while len(means) > 1:
+        means = [a / 2 + b / 2 for a, b in zip(means[::2], means[1::2], strict=True)]
+    return means[0]
 
 
 def _pivot(problem: Problem, x: jax.Array, mask: jax.Array | None, size: jax.Array) -> jax.Array:

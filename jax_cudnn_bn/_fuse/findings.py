@@ -28,12 +28,12 @@ class Finding:
     """A report's entry, all but the backends, which depend on where the program will run.
 
     Attributes:
-      parts: the first pass and the problem of each primitive that now stands for the norm.
+      primitive: the pass and the problem of the one that now stands for the norm, if any does.
       sharding: that of x's type.
     """
 
     entry: FusedCall
-    parts: tuple[tuple[Pass, Problem], ...]
+    primitive: tuple[Pass, Problem] | None
     sharding: Any
 
     @classmethod
@@ -45,25 +45,20 @@ class Finding:
             before=tuple(unit.before),
             notes=tuple(unit.notes),
         )
-        parts: tuple[tuple[Pass, Problem], ...] = ((unit.operation.pass_, problem),)
-        if unit.is_pooled:
-            pooled = problem.local().with_norm(frozen=True)
-            parts = ("moments", problem.bare(problem.dtype)), ("normalise", pooled)
-        if unit.is_folded:
-            parts = ()
+        primitive = None if unit.is_folded else (unit.operation.pass_, problem)
         sharding = type_of(unit.operands["x"]).sharding
         if len(problem.shape) > len(entry.shape):
             rank = problem.norm.group_rank
             sharding = sharding.update(
                 spec=jax.P(*sharding.spec[:rank], None, *sharding.spec[rank:])
             )
-        return cls(entry, parts, sharding)
+        return cls(entry, primitive, sharding)
 
     @classmethod
     def left(cls, eqn: JaxprEqn, shape: tuple[int, ...], reason: str) -> "Finding":
         """For another library's norm that keeps its own code."""
         entry = dataclasses.replace(_entry(eqn, shape, reason), notes=("it runs as written",))
-        return cls(entry, (), None)
+        return cls(entry, None, None)
 
     def within(self, scope: str) -> "Finding":
         return dataclasses.replace(self, entry=self.entry.within(scope))
@@ -72,7 +67,8 @@ class Finding:
         """`default_sharding` stands in if x's type names no mesh."""
         steps: list[Step] = []
         try:
-            for first, problem in self.parts:
+            if self.primitive:
+                first, problem = self.primitive
                 sharding = default_sharding if self.sharding.mesh.empty else self.sharding
                 site = Site(target, replicas=problem.norm.replicas.on(self.sharding.mesh))
                 steps.extend(preview.with_gradient(first, problem, site, sharding))
@@ -84,8 +80,10 @@ class Finding:
         before = self.entry.before
         if steps and steps[0].layer_refusal:
             again = ", and again backward to save memory" if steps[0].repeats_layer else ""
-            notes.insert(0, f"the layer before it runs apart{again}: {steps[0].layer_refusal}")
-            before = tuple(name for name in before if name != "linear")
+            taken = problem.norm.input_activation
+            what, names = ("activation", ("bias", taken.name)) if taken else ("layer", ("linear",))
+            notes.insert(0, f"the {what} before it runs apart{again}: {steps[0].layer_refusal}")
+            before = tuple(name for name in before if name not in names)
         if "stem" in before and target.platform != "cuda":
             notes.insert(0, "the convolution before it is rewritten only on NVIDIA GPUs")
             before = tuple(name for name in before if name != "stem")
@@ -94,8 +92,6 @@ class Finding:
 
     def _why_not_kernels(self, steps: list[Step]) -> list[str]:
         reasons = [step.choice.reasons["cuda"] for step in steps if step.backend == "xla"]
-        if len(self.parts) > 1 and steps[0].backend != "xla":
-            reasons = ["XLA normalises the pooled tensor"]
         return [f"not on our kernels: {reason}" for reason in reasons[:1]]
 
 

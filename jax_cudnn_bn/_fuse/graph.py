@@ -103,6 +103,10 @@ class Graph:
             self.open(node)
         return None
 
+    def rank_of(self, value: Var) -> tuple[int, ...]:
+        """That of its producer."""
+        return self._producers[value].rank
+
     def open_all(self, is_wanted: Any) -> None:
         """Opens every plain `jit` whose equation `is_wanted`, at any depth."""
         pending = self.nodes()
@@ -144,6 +148,16 @@ class Graph:
         with _compat.context_of(eqn):
             body = jax.make_jaxpr(function)(*map(type_of, inputs))
         return self._splice(nodes, body, inputs, outputs, lambda _: eqn.source_info)
+
+    def insert_after(self, value: Var, function: Any, inputs: Sequence[Atom]) -> Var:
+        """The one result of a function, computed right behind the producer of a value."""
+        node = self._producers[value]
+        with _compat.context_of(node.eqn):
+            body = jax.make_jaxpr(function)(*map(type_of, inputs))
+        result = Var(*body.out_avals)
+        eqns, _ = _copy(body, inputs, [result], lambda _: node.eqn.source_info)
+        self.merge([node], [node.eqn, *eqns])
+        return result
 
     def _splice(
         self,

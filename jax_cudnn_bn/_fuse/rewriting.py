@@ -12,7 +12,7 @@ from jax_cudnn_bn._fuse import checkpoints, nesting, obstacles, patterns
 from jax_cudnn_bn._fuse.findings import Finding
 from jax_cudnn_bn._fuse.graph import Graph, Node
 from jax_cudnn_bn._fuse.nesting import Rewritten
-from jax_cudnn_bn._fuse.patterns import fold
+from jax_cudnn_bn._fuse.patterns import fold, updates
 from jax_cudnn_bn._fuse.unit import NORMS, Unit, is_norm
 from jax_cudnn_bn._primitives import frozen
 
@@ -53,6 +53,8 @@ def rewrite(jaxpr: Any, constants: Sequence[Any], disabled: frozenset[str]) -> R
     for unit in frozen_units:
         if not unit.is_folded:
             unit.replace([], functools.partial(frozen.formula, call=unit.call))
+    if "updates" not in disabled:
+        updates.merge(graph, (unit for unit in units if unit.operation.pass_ == "forward"))
     return graph.jaxpr(), findings
 
 

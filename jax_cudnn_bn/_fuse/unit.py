@@ -34,7 +34,6 @@ class Unit:
       before, absorbed: what moved into the call, from before the norm and from after it.
       reason: why no more moved from after it.
       notes: what became of the layers around it.
-      is_pooled: whether the call has given way to its statistics and a formula.
       is_folded: whether it has moved into the weights of its layer.
     """
 
@@ -44,7 +43,6 @@ class Unit:
     absorbed: list[str] = dataclasses.field(default_factory=list)
     reason: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
-    is_pooled: bool = False
     is_folded: bool = False
 
     @property
@@ -78,6 +76,11 @@ class Unit:
         problem, mesh = self.problem, type_of(self.operands["x"]).sharding.mesh
         mapped = [name for name in problem.norm.replicas.names if name not in mesh.shape]
         return problem.with_examples(math.prod(map(lax.axis_size, mapped))) if mapped else problem
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether the call ends in a max pool, and so can take in no more."""
+        return self.call.norm.pool is not None
 
     @property
     def is_left_to_xla(self) -> bool:

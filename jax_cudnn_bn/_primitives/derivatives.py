@@ -26,11 +26,11 @@ from jax_cudnn_bn._routing import route
 from jax_cudnn_bn._running import collectives, steps
 from jax_cudnn_bn._spec import operands
 from jax_cudnn_bn._spec.call import Call, Pass
-from jax_cudnn_bn._spec.operands import OUTPUTS, STATS, Arrays, only, result_names, without
+from jax_cudnn_bn._spec.operands import LAYER, OUTPUTS, STATS, Arrays, only, result_names, without
 from jax_cudnn_bn._spec.problem import Problem, in_precision_of
 
 # What the statistics depend on.
-_INPUTS = ("x", "weights", "shift")
+_INPUTS = ("x", *LAYER, "shift")
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -101,6 +101,8 @@ def _linearised_moments(call: Call, arrays: Arrays, tangents: Arrays) -> Arrays:
         if "weights" in given:
             wide = (given[name].astype(problem.stats_dtype) for name in ("x", "weights"))
             x = linear.project(call.norm.channel_axes[0], *wide)
+        if "input_bias" in given:
+            x = xla.activated_input(problem, x, given["input_bias"])
         return xla.shifted(problem, x, given["shift"]) if "shift" in given else x
 
     x, dx = jax.jvp(normalised_tensor, (only(arrays, *tangents),), (tangents,))

@@ -10,12 +10,12 @@ from jax import lax
 
 from jax_cudnn_bn._backends import xla
 from jax_cudnn_bn._primitives import pooling
-from jax_cudnn_bn._primitives.pooling import Windows
 from jax_cudnn_bn._routing import fold_rule, route
 from jax_cudnn_bn._spec.activations import Activation
 from jax_cudnn_bn._spec.call import Call
 from jax_cudnn_bn._spec.operands import Arrays, without
 from jax_cudnn_bn._spec.problem import Problem
+from jax_cudnn_bn._spec.windows import Windows
 
 # `fuse` sets it while it traces, so as to see such norms whole. It is part of jit's cache key.
 keeps_primitive = jax.make_user_context(False)

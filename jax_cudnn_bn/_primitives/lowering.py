@@ -23,7 +23,7 @@ from jax_cudnn_bn._running import steps
 from jax_cudnn_bn._running.shards import Shards
 from jax_cudnn_bn._spec import gate
 from jax_cudnn_bn._spec.call import Call, Pass, Replicas
-from jax_cudnn_bn._spec.operands import Arrays, axes_of, result_names
+from jax_cudnn_bn._spec.operands import STATS, Arrays, axes_of, only, result_names
 from jax_cudnn_bn._spec.problem import Problem, in_precision_of
 from jax_cudnn_bn._version import __version__
 
@@ -32,10 +32,35 @@ def lower(ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], pass_: Pass,
     avals: dict[str, Any] = dict(zip(values, ctx.avals_in, strict=True))
     if call.norm.is_stock and _compat.is_export(ctx) and not is_pinned(call):
         call = call.with_settings(implementation="xla")  # `jax.export` rejects unknown calls.
+    names = result_names(pass_, call, "weights" in values)
+    if pass_ == "forward" and call.norm.pool:
+        # Each on its own, so that the moments keep their kernel where XLA must run the pool.
+        ctx, measure = _plan(ctx, only(avals, "x"), "moments", call.bare(avals["x"].dtype))
+        with_stats = avals | dict.fromkeys(STATS, avals["scale"])
+        ctx, normalise = _plan(ctx, with_stats, "normalise", call.local())
+
+        def run(arrays: Arrays) -> Arrays:
+            stats = measure(only(arrays, "x"))
+            return stats | normalise(arrays | stats)
+    else:
+        ctx, run = _plan(ctx, avals, pass_, call)
+
+    def flat(*operands: jax.Array) -> list[jax.Array]:
+        results = run(dict(zip(values, operands, strict=True)))
+        return [results[name] for name in names]
+
+    with _compat.untyped_replicas(ctx) as ctx:
+        return mlir.lower_fun(flat)(ctx, *values.values())
+
+
+def _plan(
+    ctx: mlir.LoweringRuleContext, avals: Mapping[str, Any], pass_: Pass, call: Call
+) -> tuple[mlir.LoweringRuleContext, Callable[..., Arrays]]:
+    """The function that runs the pass on every device, and the context to lower it in."""
     problem, mesh = Problem.of(call, avals), avals["x"].sharding.mesh
     target = Target(_compat.platform(ctx), _compat.devices(ctx))
     site = Site(target, replicas=call.norm.replicas.on(_compat.mesh(ctx)))
-    names = result_names(pass_, call, "weights" in values)
+    names = result_names(pass_, call, "weights" in avals)
     devices = _compat.unpartitioned_devices(ctx)
     device = None if _compat.is_export(ctx) else _compat.any_device(ctx)
 
@@ -46,7 +71,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], pass_: Pass,
         shards = Shards.of(problem, mesh, avals["x"].sharding.spec)
         run = functools.partial(shards.run, pass_, site, tune_on=device)
         if mesh.explicit_axes:
-            run = _under_shard_map(run, shards, tuple(values), names)
+            run = _under_shard_map(run, shards, tuple(avals), names)
     elif (
         device is not None
         and not _compat.manual_axes(ctx)
@@ -55,16 +80,11 @@ def lower(ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], pass_: Pass,
         and _takes_a_kernel(pass_, problem, site, mesh)
     ):
         ctx = _compat.with_mesh(ctx, mesh)
-        run = _under_custom_partitioning(pass_, problem, site, tuple(values), devices)
+        run = _under_custom_partitioning(pass_, problem, site, tuple(avals), devices)
     else:
         run = functools.partial(steps.run, pass_, problem.replace(partitioned=True), site)
 
-    def flat(*operands: jax.Array) -> list[jax.Array]:
-        results = run(dict(zip(values, operands, strict=True)))
-        return [results[name] for name in names]
-
-    with _compat.untyped_replicas(ctx) as ctx:
-        return mlir.lower_fun(flat)(ctx, *values.values())
+    return ctx, run
 
 
 def _under_shard_map(
@@ -104,7 +124,7 @@ def _mesh_of(devices: int, declared: AbstractMesh) -> AbstractMesh | None:
 
 def _takes_a_kernel(pass_: Pass, problem: Problem, site: Site, mesh: AbstractMesh) -> bool:
     """Also raises `UnsupportedError` now: from a partition callback it would lose its type."""
-    sharded = dataclasses.replace(site, shards=Replicas(mesh.axis_names))
+    sharded = dataclasses.replace(site, shards=Replicas(mesh.axis_names), is_automatic=True)
     return any(step.backend != "xla" for step in route(pass_, problem, sharded))
 
 

@@ -2,7 +2,8 @@
 
 `training` and `inference` are what the public functions bind. They compute the same as `forward`
 and `normalise`, and differ from them in being differentiated through the backward kernels.
-`fuse` binds `linear_training`, which also holds the linear layer before the norm.
+`fuse` binds `linear_training` and `activated_training`, which also hold the linear layer or the
+activation before the norm.
 """
 
 import functools
@@ -99,6 +100,8 @@ linear_training = Operation("linear_training", "forward")
 linear_forward = Operation("linear_forward", "forward")
 linear_backward = Operation("linear_backward", "backward")
 linear_moments = Operation("linear_moments", "moments")
+# Of `input_activation(x + input_bias)`.
+activated_training = Operation("activated_training", "forward")
 
 WITHOUT_LAYER = {
     linear_training: training,
@@ -111,5 +114,10 @@ PASSES = {
     training: (forward, backward),
     inference: (normalise, gradient_sums),
     linear_training: (linear_forward, linear_backward),
+    activated_training: (forward, backward),
 }
-ALL = (inference, normalise, gradient_sums, input_gradient, *WITHOUT_LAYER, *WITHOUT_LAYER.values())
+ALL = (
+    *(inference, normalise, gradient_sums, input_gradient, activated_training),
+    *WITHOUT_LAYER,
+    *WITHOUT_LAYER.values(),
+)

@@ -93,17 +93,9 @@ class _Batch:
         return self.unmapped(only(self.arrays, *names) | once)
 
 
-def _with_axis_at(position: int, call: Call) -> Call:
-    gate_axis = call.saved.gate_axis
-    call = call.with_norm(channel_axes=tuple(axis + 1 for axis in call.norm.channel_axes))
-    return call.with_saved(
-        gate_axis=None if gate_axis is None else gate_axis + (gate_axis >= position)
-    )
-
-
 def _grouped(operation: Operation, batch: _Batch, call: Call) -> _Batch:
     """Every example is a problem of its own."""
-    call = _with_axis_at(0, call).with_norm(group_rank=call.norm.group_rank + 1)
+    call = call.with_axis_at(0).with_norm(group_rank=call.norm.group_rank + 1)
     results = operation({name: batch.at(name, 0) for name in batch.arrays}, call)
     return _Batch(batch.axis_data, results, dict.fromkeys(results, 0))
 
@@ -112,7 +104,7 @@ def _joined(operation: Callable[[Arrays, Call], Arrays], batch: _Batch, call: Ca
     """The examples form one problem. No per-channel operand may be mapped."""
     position = call.norm.group_rank
     moved = {name: batch.at(name, position) for name in filter(has_rank_of_x, batch.arrays)}
-    results = operation(batch.arrays | moved, _with_axis_at(position, call))
+    results = operation(batch.arrays | moved, call.with_axis_at(position))
     return _Batch(batch.axis_data, results, dict.fromkeys(filter(has_rank_of_x, results), position))
 
 
@@ -122,7 +114,8 @@ def _independent(operation: Operation, batch: _Batch, call: Call) -> _Batch:
     if operation.pass_ in ("normalise", "input_gradient") and not batch.maps(*PER_CHANNEL):
         return _joined(operation, batch, call)
     results = _grouped(operation, batch, call)
-    return results if batch.maps("x", "mask", "shift") else results | results.common(*STATS)
+    has_own_stats = batch.maps("x", "mask", "shift", "input_bias")
+    return results if has_own_stats else results | results.common(*STATS)
 
 
 def _synchronised_forward(operation: Operation, batch: _Batch, call: Call) -> _Batch:

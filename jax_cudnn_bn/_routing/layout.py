@@ -31,13 +31,13 @@ def axis_order(problem: Problem, *, axes_to_come: int = 0) -> tuple[int, ...]:
     return (*groups, *reduced, *channels)
 
 
-def choose_gate_axis(problem: Problem) -> int:
-    """The kernels pack bits along their last axis; any other costs a pass but no more memory."""
+def choose_gate_axis(problem: Problem) -> int | None:
+    """The kernels pack whole bytes along their last axis. Failing that, backward gets the residual.
+
+    Packing along another axis takes two more passes, and a model mostly keeps the residual anyway.
+    """
     last = axis_order(problem, axes_to_come=len(problem.norm.replicas.names))[-1]
-    axes = [last, *problem.norm.channel_axes, *problem.reduced_axes]
-    static = [axis for axis in axes if isinstance(problem.shape[axis], int)] or [last]
-    whole_bytes = [axis for axis in static if problem.shape[axis] % gate.BITS_PER_BYTE == 0]
-    return whole_bytes[0] if whole_bytes else max(static, key=lambda axis: problem.shape[axis])
+    return last if problem.shape[last] % gate.BITS_PER_BYTE == 0 else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +86,7 @@ def transposed(problem: Problem) -> Problem:
             partitioned=False,
         )
         .with_norm(channel_axes=tuple(map(order.index, problem.norm.channel_axes)))
+        .with_norm(pool=permuted(problem.norm.pool))
         .with_saved(gate_axis=None if gate_axis is None else order.index(gate_axis))
     )
 

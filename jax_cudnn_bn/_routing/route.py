@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from jax_cudnn_bn._backends import BACKENDS
+from jax_cudnn_bn._backends import BACKENDS, cuda, cuda_pool
 from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._routing import layout, linear_rule, rules
 from jax_cudnn_bn._routing.rules import Choice, UnsupportedError
@@ -19,11 +19,13 @@ class Site:
       target: None stands for a machine that has every backend.
       shards: the mesh axes that split x's reduced axes. Every result spans them.
       replicas: the axes that the caller named. Parameter gradients stay local to these.
+      is_automatic: whether XLA chooses the sharding, after the route has been chosen.
     """
 
     target: Target | None = None
     shards: Replicas = dataclasses.field(default_factory=Replicas)
     replicas: Replicas = dataclasses.field(default_factory=Replicas)
+    is_automatic: bool = False
 
     @property
     def is_alone(self) -> bool:
@@ -35,7 +37,8 @@ class Step(NamedTuple):
     """One pass on one backend.
 
     Attributes:
-      layer_refusal: why XLA runs the linear layer. The problem is then that of the norm.
+      layer_refusal: why XLA runs the linear layer or the activation before the norm. The problem
+        is then that of the norm.
       repeats_layer: whether backward then runs it again, rather than keep its result.
     """
 
@@ -58,6 +61,10 @@ def route(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
     """
     if problem.inputs is not None:
         return _route_linear(pass_, problem, site)
+    if problem.norm.input_activation:
+        return _route_activated(pass_, problem, site)
+    if problem.norm.pool:
+        return _route_pooled(pass_, problem, site)
     if pass_ == "backward" and problem.saved.reserve_bytes:
         # A reserve is of use only to the backend that filled it.
         first, *_ = route("forward", problem, site)
@@ -67,6 +74,8 @@ def route(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
     def step(part: Pass) -> Step:
         # What follows the moments must not make a backend refuse them, or force a cast on x.
         own = problem.bare(problem.dtype) if part == "moments" else problem
+        if part == "moments" and not site.is_alone:  # Nor does XLA fuse across a collective.
+            own = own.with_neighbours(reader="memory")
         return Step(part, own, rules.choose(part, own, site.target))
 
     if pass_ not in SPLIT:
@@ -81,7 +90,7 @@ def route(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
 
 def _route_linear(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
     if reason := linear_rule.refusal(problem, site.target):
-        steps = route(pass_, problem.replace(inputs=None), site)
+        steps = route(pass_, problem.without_layer(), site)
         repeats = linear_rule.repeats_layer(problem, site.target)
         return [step._replace(layer_refusal=reason, repeats_layer=repeats) for step in steps]
     choice = Choice("cuda", dict.fromkeys(("cudnn", "xla"), "it cannot take in the layer"))
@@ -91,12 +100,42 @@ def _route_linear(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
     ]
 
 
+def _route_activated(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
+    steps = route(pass_, problem.without_layer(), site)
+    reason = cuda.input_activation_refusal(layout.transposed(problem))
+    if steps[0].pass_ not in SPLIT or steps[0].backend != "cuda":
+        reason = "the norm does not run as one kernel of ours"
+    if reason:
+        return [step._replace(layer_refusal=reason) for step in steps]
+    return [steps[0]._replace(problem=problem)]
+
+
+def _route_pooled(pass_: Pass, problem: Problem, site: Site) -> list[Step]:
+    seen = layout.transposed(problem)
+    plain = problem.with_norm(pool=None).with_neighbours(reader="memory")
+    reason = (
+        rules.choose("normalise", plain, site.target).reasons.get("cuda")
+        or cuda_pool.refusal(seen)
+        or rules.site_refusal(problem, cuda_pool.workspace_bytes(seen))
+    )
+    if site.is_automatic:
+        reason = reason or "XLA may shard this call across the pool's windows"
+    if pass_ in SPLIT["backward"]:
+        reason = reason or "the pool kernels run the two backward passes only together"
+    choice = Choice("cuda", dict.fromkeys(("cudnn", "xla"), "cuda takes in the pool"))
+    if reason:
+        choice = Choice("xla", {"cuda": reason, "cudnn": "it cannot take in the pool"})
+    last = SPLIT.get(pass_, (pass_,))
+    first = route("moments", problem.bare(problem.dtype), site) if pass_ == "forward" else []
+    return first + [Step(part, problem, choice) for part in last[len(first) :]]
+
+
 def for_backward(pass_: Pass, problem: Problem) -> Problem:
     """The problem of a forward pass that saves what its backward pass will need.
 
     This is settled while tracing, before the platform and the sharding are known.
     """
-    gate_axis = layout.choose_gate_axis(problem) if problem.norm.has_gate else None
+    gate_axis = layout.choose_gate_axis(problem) if problem.norm.may_have_gate else None
     problem = problem.with_saved(is_wanted=True, gate_axis=gate_axis)
     if pass_ != "forward" or not all(isinstance(size, int) for size in problem.shape):
         return problem

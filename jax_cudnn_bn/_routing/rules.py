@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 
-from jax_cudnn_bn._backends import BACKENDS, NATIVE
+from jax_cudnn_bn._backends import BACKENDS, NATIVE, xla
 from jax_cudnn_bn._backends.interface import Target
 from jax_cudnn_bn._routing.layout import Handover
 from jax_cudnn_bn._spec.call import Pass
@@ -59,7 +59,10 @@ def _why_xla_is_faster(pass_: Pass, problem: Problem) -> str | None:
     """The `auto` rule: our kernels run every pass that they accept, except for these."""
     reader = problem.neighbours.reader
     if pass_ == "moments":
-        return None
+        is_small = reader == "unknown" and xla.has_one_pass_moments(problem)
+        return (
+            "on so small a batch, XLA's sums beside its other work are faster" if is_small else None
+        )
     if problem.norm.frozen:
         return "with frozen statistics, XLA fuses the formula into its neighbours"
     if reader == "unknown":

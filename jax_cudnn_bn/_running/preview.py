@@ -1,5 +1,6 @@
 """The steps that a traced call will run, worked out from types alone as lowering would."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -38,6 +39,7 @@ def with_gradient(first: Pass, problem: Problem, site: Site, sharding: Any) -> I
             spec = jax.P(*[None] * min(problem.reduced_axes, default=0), auto.names)
         shards = Shards.of(problem, mesh, spec)
         problem, site = shards.own_problem(), shards.site(site)
+        site = dataclasses.replace(site, is_automatic=bool(auto.names))
     yield from route.route(first, problem, site)
     if first != "moments":
         yield from route.route("backward" if first == "forward" else "gradient_sums", problem, site)

@@ -1,30 +1,34 @@
 """Runs a pass on one device: each of its steps, and the collectives between them."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_bn._backends import BACKENDS, cuda_linear, linear, xla
+from jax_cudnn_bn._backends import BACKENDS, cuda_linear, cuda_pool, linear, xla
 from jax_cudnn_bn._backends.interface import Backend
 from jax_cudnn_bn._routing.layout import Handover
 from jax_cudnn_bn._routing.route import Site, Step, route
 from jax_cudnn_bn._running import collectives
 from jax_cudnn_bn._spec import operands
 from jax_cudnn_bn._spec.call import Call, Pass, Replicas
-from jax_cudnn_bn._spec.operands import STATS, SUMS, Arrays, only, without
+from jax_cudnn_bn._spec.operands import LAYER, STATS, SUMS, Arrays, only, without
 from jax_cudnn_bn._spec.problem import Problem
+
+_LAYER_GRADIENTS = tuple(f"d{name}" for name in LAYER)
+# What only travels from one kernel to the next.
+_PRIVATE = (*cuda_linear.PRIVATE, *cuda_pool.PRIVATE)
 
 
 def run(pass_: Pass, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
     steps = route(pass_, problem, site)
+    if pass_ == "backward" and problem.norm.pool:
+        # Or XLA would keep forward's winners, and raise a model's peak memory.
+        arrays = arrays | jax.lax.optimization_barrier(only(arrays, "x", "dy"))
     if steps[0].layer_refusal:
         results = _run_layer_apart(pass_, problem, site, arrays, steps[0].repeats_layer)
     else:
         results = _run_steps(pass_, problem, site, steps, arrays)
-    if "dweights" in results:
-        results["dweights"] = collectives.psum(results["dweights"], site.shards)
-    return results
+    partial = only(results, *_LAYER_GRADIENTS)
+    return results | {name: collectives.psum(sums, site.shards) for name, sums in partial.items()}
 
 
 def _run_layer_apart(
@@ -33,13 +37,18 @@ def _run_layer_apart(
     """Backward has its own product. Unless it `repeats`, XLA may merge that with forward's."""
     if repeats and pass_ == "backward":
         arrays = arrays | jax.lax.optimization_barrier(only(arrays, "x", "dy"))
-    layer = linear.convolve if repeats else linear.project
-    z, pullback = jax.vjp(
-        functools.partial(layer, problem.norm.channel_axes[0]), arrays["x"], arrays["weights"]
-    )
-    results = run(pass_, problem.replace(inputs=None), site, without(arrays, "weights") | {"x": z})
+    ((name, parameter),) = only(arrays, *LAYER).items()
+
+    def layer(x: jax.Array, parameter: jax.Array) -> jax.Array:
+        if problem.norm.input_activation:
+            return xla.activated_input(problem, x, parameter).astype(x.dtype)
+        product = linear.convolve if repeats else linear.project
+        return product(problem.norm.channel_axes[0], x, parameter)
+
+    z, pullback = jax.vjp(layer, arrays["x"], parameter)
+    results = run(pass_, problem.without_layer(), site, without(arrays, name) | {"x": z})
     if "dx" in results:
-        results["dx"], results["dweights"] = pullback(results["dx"])
+        results["dx"], results[f"d{name}"] = pullback(results["dx"])
     return results
 
 
@@ -62,7 +71,8 @@ def _run_steps(
 
     if pass_ == "backward" and site.is_alone and _has_one_value_per_channel(problem):
         # Their terms cancel, but a fused multiply-add leaves a trace of one.
-        results |= {name: 0 * array for name, array in only(results, "dx", "dweights").items()}
+        cancelled = only(results, "dx", *_LAYER_GRADIENTS)
+        results |= {name: 0 * array for name, array in cancelled.items()}
     names = operands.result_names(pass_, problem, "weights" in arrays)
     if "copy" in names and "copy" not in results:
         results["copy"] = results["y"].astype(problem.norm.copy_dtype)
@@ -101,10 +111,11 @@ def _run_step(step: Step, arrays: Arrays) -> Arrays:
         results = backend.run(pass_, problem, arrays)
     else:
         handover = Handover.of(problem, step.backend)
-        seen, given = handover.problem, handover.to_kernel(without(arrays, *cuda_linear.PRIVATE))
-        if problem.inputs is not None:
-            results = cuda_linear.run(pass_, seen, given | only(arrays, *cuda_linear.PRIVATE))
-            private = only(results, *cuda_linear.PRIVATE)
+        seen, given = handover.problem, handover.to_kernel(without(arrays, *_PRIVATE))
+        if problem.inputs is not None or problem.norm.pool:
+            kernels = cuda_pool if problem.norm.pool else cuda_linear
+            results = kernels.run(pass_, seen, given | only(arrays, *_PRIVATE))
+            private = only(results, *_PRIVATE)
             results = without(results, *private)
         elif backend.fuses(pass_, seen) or seen == seen.bare(seen.dtype):
             results = backend.run(pass_, seen, given)

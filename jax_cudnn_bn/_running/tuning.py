@@ -58,7 +58,7 @@ def _applies(pass_: Pass, problem: Problem, site: Site, device: Any) -> bool:
         alone
         and pass_ in ("forward", "backward", "moments", "normalise")
         and 0 not in problem.shape
-        and problem.inputs is None
+        and problem == problem.without_layer().with_norm(pool=None)
         and site.target is not None
         and target_of(device).platform == site.target.platform
         and jax.process_count() == 1

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from jax_cudnn_bn._spec.activations import Activation
+from jax_cudnn_bn._spec.windows import Windows
 from jax_cudnn_bn.config import Settings
 
 Pass = Literal["forward", "backward", "moments", "normalise", "gradient_sums", "input_gradient"]
@@ -54,6 +55,9 @@ class Norm:
       replicas: the mapped axes that the statistics span and that no vmap has consumed yet.
       frozen: whether the statistics owe nothing to x.
       is_stock: whether `fuse` found it in other code, which must go on working wherever it did.
+      input_activation: with one, the norm is that of `input_activation(x + input_bias)`.
+      pool: a max pool that comes last. It needs an activation that keeps the order of its inputs,
+        and excludes a mask, a branch and a residual.
     """
 
     channel_axes: tuple[int, ...]
@@ -66,20 +70,17 @@ class Norm:
     replicas: Replicas = dataclasses.field(default_factory=Replicas)
     frozen: bool = False
     is_stock: bool = False
+    input_activation: Activation | None = None
+    pool: Windows | None = None
 
     @property
     def has_residual(self) -> bool:
         return self.residual_dtype is not None
 
     @property
-    def has_gate(self) -> bool:
+    def may_have_gate(self) -> bool:
         """Behind a residual x no longer tells the activation's slope, but one bit may."""
         return self.has_residual and bool(self.activation and self.activation.is_open)
-
-    @property
-    def keeps_residual(self) -> bool:
-        """Whether backward needs the residual to find the activation's slope."""
-        return self.has_residual and self.activation is not None and not self.has_gate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +121,12 @@ class Call:
     neighbours: Neighbours = dataclasses.field(default_factory=Neighbours)
     saved: Saved = dataclasses.field(default_factory=Saved)
 
+    @property
+    def keeps_residual(self) -> bool:
+        """Whether backward needs the residual to find the activation's slope."""
+        is_activated = self.norm.has_residual and self.norm.activation is not None
+        return is_activated and self.saved.gate_axis is None
+
     def with_norm(self, **changes: Any) -> Self:
         return dataclasses.replace(self, norm=dataclasses.replace(self.norm, **changes))
 
@@ -136,7 +143,15 @@ class Call:
         """With statistics that span no mapped axis."""
         return self.with_norm(replicas=Replicas())
 
+    def with_axis_at(self, position: int) -> Self:
+        """For an x with one more axis, in front of the channels."""
+        pool, gate_axis = self.norm.pool, self.saved.gate_axis
+        return self.with_norm(
+            channel_axes=tuple(axis + 1 for axis in self.norm.channel_axes),
+            pool=pool and (*pool[:position], None, *pool[position:]),
+        ).with_saved(gate_axis=None if gate_axis is None else gate_axis + (gate_axis >= position))
+
     def bare(self, dtype: np.dtype) -> Self:
         """Without all that follows the normalisation, which returns `dtype`."""
         bare = self.with_norm(dtype=dtype, activation=None, residual_dtype=None, copy_dtype=None)
-        return bare.with_saved(gate_axis=None, reserve_bytes=0)
+        return bare.with_norm(pool=None).with_saved(gate_axis=None, reserve_bytes=0)

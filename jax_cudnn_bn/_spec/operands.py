@@ -13,6 +13,7 @@ import numpy as np
 from jax_cudnn_bn._spec import gate
 from jax_cudnn_bn._spec.call import Call, Pass
 from jax_cudnn_bn._spec.problem import Problem
+from jax_cudnn_bn._spec.windows import pooled_shape
 
 Arrays = dict[str, jax.Array]
 # For each axis of an array: its size, and the axis of the normalised tensor that it runs along.
@@ -23,12 +24,18 @@ SUMS = ("dscale", "dbias")
 OUTPUTS = ("y", "copy")
 COTANGENTS = ("dy", "dcopy")
 BRANCH = ("factor", "keep")
+# The parameters of what a call may compute from x before the norm.
+LAYER = ("weights", "input_bias")
 # These may have size 1 where x does not.
 BROADCAST = ("mask", *BRANCH)
 
 
 def _full(problem: Problem) -> Axes:
     return [(size, axis) for axis, size in enumerate(problem.shape)]
+
+
+def _output(problem: Problem) -> Axes:
+    return [(n, axis) for axis, n in enumerate(pooled_shape(problem.shape, problem.norm.pool))]
 
 
 def _input(problem: Problem) -> Axes:
@@ -79,6 +86,7 @@ _PRIMALS = {
     "weights": _Operand(_weights, lambda problem: problem.dtype, "dweights"),
     "mask": _Operand(lambda problem: _broadcast(problem.mask_shape), lambda _: np.bool_),
     "shift": _vector("dshift"),
+    "input_bias": _vector("dinput_bias"),
     # The branch: the normalised values become `where(keep, values * factor, 0)`.
     "factor": _Operand(_per_position, lambda problem: problem.stats_dtype),
     "keep": _Operand(_per_position, lambda _: np.bool_),
@@ -88,7 +96,7 @@ _PRIMALS = {
     "var": _vector("dvar"),
     "count": _vector(),
     "residual": _Operand(_full, lambda problem: problem.norm.residual_dtype, "dresidual"),
-    "y": _Operand(_full, lambda problem: problem.norm.dtype, "dy"),
+    "y": _Operand(_output, lambda problem: problem.norm.dtype, "dy"),
     "copy": _Operand(_full, lambda problem: problem.norm.copy_dtype, "dcopy"),
     "gate": _Operand(_packed, lambda _: np.uint8),
     "reserve": _Operand(_opaque, lambda _: np.uint8),
@@ -125,13 +133,13 @@ def given_names(problem: Problem) -> tuple[str, ...]:
     """The operands of a forward pass."""
     optional: dict[str, Any] = {"mask": problem.mask_shape, "residual": problem.norm.residual_dtype}
     optional |= dict.fromkeys(BRANCH, problem.branch_shape) | {"shift": problem.is_shifted or None}
-    optional["weights"] = problem.inputs
+    optional |= {"weights": problem.inputs, "input_bias": problem.norm.input_activation}
     return ("x", "scale", "bias", *only(optional, *optional))
 
 
 def for_backward(call: Call, given: Arrays, results: Arrays) -> Arrays:
     """What a backward pass needs of its forward pass's operands and results."""
-    kept = given if call.norm.keeps_residual else without(given, "residual")
+    kept = given if call.keeps_residual else without(given, "residual")
     private = ("y", "reserve") if call.saved.reserve_bytes else ()
     return kept | only(results, *STATS, "gate", *private)
 
@@ -140,7 +148,8 @@ def result_names(pass_: Pass, call: Call, has_layer: bool = False) -> tuple[str,
     outputs = OUTPUTS[: 1 if call.norm.copy_dtype is None else 2]
     outputs += ("gate",) * (call.saved.gate_axis is not None)
     sums = SUMS + ("dresidual",) * call.norm.has_residual
-    inputs = ("dx", "dweights") if has_layer else ("dx",)
+    inputs = ("dx",) + ("dweights",) * has_layer
+    inputs += ("dinput_bias",) * bool(call.norm.input_activation)
     return {
         "forward": outputs + STATS + ("reserve",) * bool(call.saved.reserve_bytes),
         "backward": inputs + sums,

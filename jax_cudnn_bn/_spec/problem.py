@@ -79,6 +79,10 @@ class Problem(Call):
     def bare(self, dtype: np.dtype) -> Self:
         return super().bare(dtype).replace(branch_shape=None)
 
+    def without_layer(self) -> Self:
+        """That of the norm, once its input has been computed."""
+        return self.replace(inputs=None).with_norm(input_activation=None)
+
     def with_examples(self, count: Any) -> Self:
         """With one more reduced axis, as a named vmap adds it."""
         rank = self.norm.group_rank
@@ -86,7 +90,7 @@ class Problem(Call):
         def longer(shape: Any, size: Any) -> Any:
             return None if shape is None else (*shape[:rank], size, *shape[rank:])
 
-        return self.with_norm(channel_axes=tuple(a + 1 for a in self.norm.channel_axes)).replace(
+        return self.with_axis_at(rank).replace(
             shape=longer(self.shape, count),
             mask_shape=longer(self.mask_shape, 1),
             branch_shape=longer(self.branch_shape, 1),

@@ -21,6 +21,7 @@ _SOURCES = (
     *PLANNER,
     *LINEAR_PLANNER,
     CC / "ffi/linear_handlers.cc",
+    CC / "ffi/pool_handlers.cc",
     CC / "ffi/buffers.cc",
     *sorted(CC.glob("ffi/cuda_*.cc")),
     _HERE / "grid.cc",

@@ -7,6 +7,7 @@
 #include "cuda/common/device.h"
 #include "ffi/cuda_handlers.h"
 #include "ffi/linear_handlers.h"
+#include "ffi/pool_handlers.h"
 #include "grid.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -23,12 +24,13 @@ bn::cuda::DeviceLimits bn::cuda::CurrentDevice() {
 
 namespace {
 
-constexpr size_t kMostTargets = 16;
+constexpr size_t kMostTargets = 20;
 
 const std::vector<bn::ffi::Target>& Targets() {
   static const auto targets = [] {
     auto all = bn::ffi::CudaHandlers();
     for (const auto& target : bn::ffi::LinearHandlers()) all.push_back(target);
+    for (const auto& target : bn::ffi::PoolHandlers()) all.push_back(target);
     return all;
   }();
   return targets;

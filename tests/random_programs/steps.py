@@ -69,6 +69,14 @@ def _norm_with_statistics(s):
     return s.to(y, batch.mean + jnp.zeros_like(s.skip), batch.var + jnp.zeros_like(s.skip))
 
 
+def _two_with_running_statistics(s):
+    first, batch = _norm(s, s.h)
+    second, other = _norm(s, jnp.sin(first))
+    running = s.p["shift"], s.p["scale"] ** 2
+    blended = [bn.update_running_stats(*running, b, momentum=0.5) for b in (batch, other)]
+    return s.to(second, *(v + jnp.zeros_like(s.skip) for pair in blended for v in pair))
+
+
 def _channels_first(s):
     y, _ = _norm(s, s.h.transpose(0, 3, 1, 2), axis=1)
     return s.to(y.transpose(0, 2, 3, 1))
@@ -88,6 +96,7 @@ NORMS = [
     lambda s: s.to(_norm(s, s.h, residual=s.skip)[0]),
     lambda s: s.to(_norm(s, s.h, activation="relu")[0]),
     _norm_with_statistics,
+    _two_with_running_statistics,
     _channels_first,
     _frozen,
     _frozen,
@@ -330,10 +339,15 @@ def block(rng):
         norm = rng.choice([NORMS[0], STOCK_NORMS[0], _frozen])
         plain = [*maybe(0.5, LAYERS), norm, *maybe(0.8, ACTIVATIONS[:3])]
         return [_start_block, *plain, rng.choice(READERS[:10])]
+    if rng.random() < 0.15:  # So does an activation before the norm.
+        norm = rng.choice(STOCK_NORMS if rng.random() < 0.4 else NORMS)
+        before = [*maybe(0.5, LAYERS), *maybe(0.7, BIASES), rng.choice(ACTIVATIONS)]
+        return [_start_block, *before, *maybe(0.3, BETWEEN), norm, *maybe(0.8, LAYERS)]
     return [
         _start_block,
         *maybe(0.5, LAYERS),
         *maybe(0.3, BIASES),
+        *maybe(0.05, ACTIVATIONS),
         rng.choice(STOCK_NORMS if rng.random() < 0.4 else NORMS),
         *maybe(0.15, BETWEEN),
         *maybe(0.3, BRANCHES),

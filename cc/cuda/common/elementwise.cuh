@@ -39,18 +39,6 @@ struct alignas(8) Correction {
   }
 };
 
-// Reads padding that is not finite as zero, and returns the lanes that were.
-template <typename Type>
-BN_DEVICE uint32_t ClearBadPadding(Lanes<Type>& x, uint32_t counted) {
-  uint32_t cleared = 0;
-  ForEachLane<Type>([&](int lane) {
-    if (HasLane(counted, lane) || fabsf(x[lane]) < INFINITY) return;
-    x[lane] = 0;
-    cleared |= 1u << lane;
-  });
-  return cleared;
-}
-
 // Forward and backward alike.
 template <typename Type>
 BN_DEVICE void ScaleBranch(BranchWord word, Lanes<Type>& values) {

@@ -15,6 +15,7 @@ struct Epilogue {
     kWideY = 32,
     kWideCopy = 64,
     kWideResidual = 128,
+    kCutGate = 256,  // It ends within a word.
   };
 
   int activation;

@@ -14,7 +14,9 @@
 
 #define BN_DEVICE __device__ __forceinline__
 #define BN_INLINE __attribute__((always_inline))
-#define BN_KERNEL(threads) __global__ __launch_bounds__(threads, 1)
+// Leaves each block few enough registers for so many to share a multiprocessor.
+#define BN_CROWDED_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks)
+#define BN_KERNEL(threads) BN_CROWDED_KERNEL(threads, 1)
 #define BN_PARAMETER const __grid_constant__
 
 namespace bn::cuda {
@@ -253,6 +255,14 @@ BN_DEVICE uint32_t RoundToBFloat16Pair(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+BN_DEVICE uint32_t HalvesExceed(uint32_t a, uint32_t b) {
+  return __hgt2_mask(reinterpret_cast<const __half2&>(a), reinterpret_cast<const __half2&>(b));
+}
+BN_DEVICE uint32_t BFloat16sExceed(uint32_t a, uint32_t b) {
+  return __hgt2_mask(reinterpret_cast<const __nv_bfloat162&>(a),
+                     reinterpret_cast<const __nv_bfloat162&>(b));
 }
 
 // Loads the kernel, and lets it use all of a multiprocessor's shared memory.

@@ -12,7 +12,8 @@ struct alignas(kPacketBytes) Packet {
   uint32_t words[4];
 };
 
-// Element types say how one 32-bit word maps to floats.
+// Element types say how one 32-bit word maps to floats. `Exceeds` sets all bits of the lanes in
+// which the first word is larger.
 struct Float16 {
   using Bits = uint16_t;
   static BN_DEVICE void Widen(uint32_t word, float* values) {
@@ -22,6 +23,7 @@ struct Float16 {
   static BN_DEVICE uint32_t Narrow(const float* values) {
     return RoundToHalfPair(values[0], values[1]);
   }
+  static BN_DEVICE uint32_t Exceeds(uint32_t a, uint32_t b) { return HalvesExceed(a, b); }
   static BN_DEVICE void MultiplyAdd(const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
                                     float (&sums)[4]) {
     MultiplyAddHalves(a, b0, b1, sums);
@@ -37,6 +39,7 @@ struct BFloat16 {
   static BN_DEVICE uint32_t Narrow(const float* values) {
     return RoundToBFloat16Pair(values[0], values[1]);
   }
+  static BN_DEVICE uint32_t Exceeds(uint32_t a, uint32_t b) { return BFloat16sExceed(a, b); }
   static BN_DEVICE void MultiplyAdd(const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
                                     float (&sums)[4]) {
     MultiplyAddBFloat16s(a, b0, b1, sums);
@@ -47,6 +50,9 @@ struct Float32 {
   using Bits = uint32_t;
   static BN_DEVICE void Widen(uint32_t word, float* values) { values[0] = FloatFromBits(word); }
   static BN_DEVICE uint32_t Narrow(const float* values) { return BitsOfFloat(values[0]); }
+  static BN_DEVICE uint32_t Exceeds(uint32_t a, uint32_t b) {
+    return FloatFromBits(a) > FloatFromBits(b) ? ~0u : 0;
+  }
 };
 
 template <typename Type>
@@ -144,12 +150,12 @@ BN_DEVICE float SumOverWarp(float value) {
 }
 
 // Asynchronous copies move whole aligned words, so this fetches the word around a byte. The last
-// word of a buffer may be incomplete, and is read at once instead.
+// word of a buffer `may_be_cut` short, and is then read at once instead.
 template <typename Word>
 BN_DEVICE void FetchWordAround(const uint8_t* buffer, int64_t size, int64_t byte, Word* word,
-                               CachePolicy policy, bool enabled) {
+                               CachePolicy policy, bool enabled, bool may_be_cut = true) {
   const int64_t first = byte & -int64_t{sizeof(Word)};
-  const bool complete = first + int64_t{sizeof(Word)} <= size;
+  const bool complete = !may_be_cut || first + int64_t{sizeof(Word)} <= size;
   StartWordCopy(word, buffer + first, policy, enabled && complete);
   if (complete || !enabled) return;
   *word = 0;

@@ -59,6 +59,11 @@ struct alignas(8) GradientSums {
   float dz;
   float dz_times_deviation;
 
+  BN_DEVICE void Add(float cotangent, float deviation) {
+    dz += cotangent;
+    dz_times_deviation = fmaf(cotangent, deviation, dz_times_deviation);
+  }
+
   template <int kParts>
   static BN_DEVICE GradientSums Merge(const GradientSums (&parts)[kParts]) {
     GradientSums total{};

@@ -17,8 +17,9 @@ constexpr int kX = 0;
 constexpr int kCotangent = 1;
 
 constexpr uint32_t kBlockEnd = E::kGate | E::kDz;
-using BasicEpilogues = KnownList<Known<Relu>, Known<None>, Known<Relu6>, Known<Relu, kBlockEnd>,
-                                 Known<Relu, kBlockEnd | E::kCopy>>;
+using BasicEpilogues =
+    KnownList<Known<Relu>, Known<None>, Known<Relu6>, Known<Relu, kBlockEnd>,
+              Known<Relu, kBlockEnd | E::kCopy>, Known<Relu, E::kResidual | E::kDz>>;
 using GeneralEpilogues =
     decltype(EachActivationFrom<BasicActivations::kSize, Known<None, E::kBranch>,
                                 Known<Relu, kBlockEnd | E::kWideResidual | E::kWideY | E::kCopy>>(
@@ -33,7 +34,7 @@ BN_DEVICE bool OnlyZeroes(int activation) {
   return activation == kIndexOf<Relu> || activation == kIndexOf<Relu6>;
 }
 template <typename V>
-constexpr bool kKeepsDirectTerm = V::kGeneral && V::kEveryLaneCounts;
+constexpr bool kKeepsDirectTerm = V::kGeneral && V::kWholePackets;
 
 template <typename Type>
 BN_DEVICE Lanes<Type> Normalised(const Lanes<Type, Affine>& affine, const Lanes<Type>& x) {
@@ -60,7 +61,6 @@ BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const 
   const BackwardBuffers& buffers = p.buffers;
   const Activator<typename Tag::Activations> activator{epilogue.activation,
                                                        p.problem.activation.parameter};
-  const bool masked = !V::kEveryLaneCounts && buffers.mask;
   const bool wide_dy = epilogue.Has(E::kWideY);
   // The other tensor is the second cotangent or the residual.
   const bool wide_other = epilogue.Has(epilogue.Has(E::kCopy) ? E::kWideCopy : E::kWideResidual);
@@ -77,7 +77,8 @@ BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const 
                   slots.Extra(place, other_ring), slots.Extra(place, other_ring + 1),
                   CachePolicy::Drop());
     }
-    if (epilogue.Has(E::kGate)) FetchGate(buffers.gate, p.tiling, slots, place);
+    if (epilogue.Has(E::kGate))
+      FetchGate(buffers.gate, p.tiling, slots, place, epilogue.Has(E::kCutGate));
     if (epilogue.Has(E::kBranch)) FetchBranch(buffers.branch, slots, place);
     FetchMask(buffers.mask, p.tiling, slots, place);
   };
@@ -88,9 +89,10 @@ BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const 
                          slots.Extra(place, other_ring + 1));
     };
     Packet* const kept = slots.Of(place, kCotangent);
-    Lanes<Type> x = Widen<Type>(*slots.Of(place, kX));
+    const Counted<V> counted(buffers.mask, p.tiling, slots, place);
+    const Lanes<Type> raw = Widen<Type>(*slots.Of(place, kX));
+    const Lanes<Type> x = counted.Readable(raw);
     Lanes<Type> dz = Widen<Type>(wide_dy, kept, slots.Extra(place));
-    if (masked) ClearBadPadding(x, CountedLanes(buffers.mask, p.tiling, slots, place));
     if (epilogue.Has(E::kCopy)) AddTo(dz, other());
     if (epilogue.Has(E::kGate)) {
       activator.PullBack(OpenLanesOf(slots, place), dz);
@@ -111,12 +113,9 @@ BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const 
       if (!is_exact) dz = Widen<Type>(packet);
     }
     if (epilogue.Has(E::kBranch)) ScaleBranch(*slots.Branch(place), dz);
-    if (kKeepsDirectTerm<V>) *kept = Narrow(DirectTerm(affine, dz));
+    if (kKeepsDirectTerm<V>) *kept = Narrow(counted.Readable(raw, DirectTerm(affine, dz)));
     ForEachLane<Type>([&](int lane) {
-      if (!HasLane(place.FilledLanes(), lane)) return;
-      GradientSums& sum = sums[lane];
-      sum.dz += dz[lane];
-      sum.dz_times_deviation = fmaf(dz[lane], x[lane] - affine[lane].mean, sum.dz_times_deviation);
+      if (HasLane(place.FilledLanes(), lane)) sums[lane].Add(dz[lane], x[lane] - affine[lane].mean);
     });
   };
   Pipeline<V, Heading::kOutward, Tag::kUnrolled>(
@@ -135,7 +134,7 @@ BN_DEVICE void WriteInputGradient(const BackwardParameters& p, const Share& shar
   const BackwardBuffers& buffers = p.buffers;
   const Activator<typename Tag::Activations> activator{epilogue.activation,
                                                        p.problem.activation.parameter};
-  const bool masked = !V::kEveryLaneCounts && buffers.mask;
+  const bool masked = IsMasked<V>(buffers.mask);
   const bool wide = epilogue.Has(E::kWideY);
   const void* cotangent = buffers.dz ? buffers.dz : buffers.dy;
 
@@ -147,35 +146,36 @@ BN_DEVICE void WriteInputGradient(const BackwardParameters& p, const Share& shar
     if (epilogue.Has(E::kBranch)) FetchBranch(buffers.branch, slots, place);
     FetchMask(buffers.mask, p.tiling, slots, place);
   };
-  const auto direct_term = [&](const Place<V>& place, const Lanes<Type>& x) BN_INLINE {
+  const auto direct_term = [&](const Place<V>& place, const Lanes<Type>& x,
+                               const Counted<V>& counted) BN_INLINE {
     const Packet* const kept = slots.Of(place, kCotangent);
     const bool spilled = slots.IsSpilled(place);
     if (kKeepsDirectTerm<V> && !spilled) return Widen<Type>(*kept);
     Lanes<Type> dz = Widen<Type>(wide, kept, slots.Extra(place));
     if (!activator.IsNone() && (spilled || !OnlyZeroes(epilogue.activation))) {
-      Lanes<Type> z = Normalised(affine, x);
+      Lanes<Type> z = Normalised(affine, counted.Readable(x));
       if (epilogue.Has(E::kBranch)) ScaleBranch(*slots.Branch(place), z);
       activator.PullBack(z, dz);
     }
     if (epilogue.Has(E::kBranch)) ScaleBranch(*slots.Branch(place), dz);
-    return DirectTerm(affine, dz);
+    const Lanes<Type> direct = counted.Readable(x, DirectTerm(affine, dz));
+    // A mask can leave one element in a channel too large for the chip. See `count == 1` below.
+    const bool rounds = V::kMaskedRows && p.problem.phases == Phases::kBoth;
+    return rounds ? Widen<Type>(Narrow(direct)) : direct;
   };
   const auto write = [&](const Place<V>& place) BN_INLINE {
-    Lanes<Type> x = Widen<Type>(*slots.Of(place, kX));
-    const uint32_t counted = masked ? CountedLanes(buffers.mask, p.tiling, slots, place) : ~0u;
-    const uint32_t cleared = masked ? ClearBadPadding(x, counted) : 0;
-    const Lanes<Type> direct = direct_term(place, x);
+    const Lanes<Type> x = Widen<Type>(*slots.Of(place, kX));
+    const Counted<V> counted(buffers.mask, p.tiling, slots, place);
+    const Lanes<Type> direct = direct_term(place, x, counted);
     Lanes<Type> dx;
-    ForEachLane<Type>(
-        [&](int lane) { dx[lane] = correction[lane](direct[lane], x[lane] - affine[lane].mean); });
-    if (masked) {
-      ForEachLane<Type>([&](int lane) {
-        if (!HasLane(counted, lane)) dx[lane] = HasLane(cleared, lane) ? 0 : direct[lane];
-      });
-    }
+    ForEachLane<Type>([&](int lane) {
+      const float corrected = correction[lane](direct[lane], x[lane] - affine[lane].mean);
+      dx[lane] = !masked || counted.Has(lane) ? corrected : direct[lane];
+    });
     place.Store(buffers.dx, Narrow(dx), CachePolicy::Drop());
   };
-  const bool fetches_all = masked || (epilogue.Has(E::kBranch) && !kKeepsDirectTerm<V>);
+  const bool fetches_all =
+      FetchesMask<V>(buffers.mask) || (epilogue.Has(E::kBranch) && !kKeepsDirectTerm<V>);
   const int fetched = p.tiling.steps - (fetches_all ? 0 : p.staging.pinned_steps);
   Pipeline<V, Heading::kBack>(
       p.tiling, share, fetched, fetch, prepare, [&](int step) BN_INLINE { slots.Unstash(step); },
@@ -215,23 +215,26 @@ void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
 
     float inverse_deviation;
     Lanes<Type, Affine> affine;
-    const auto share_affine = [&] {
+    const auto begin_round = [&] {
+      ShareRowMask(buffers.mask, p.tiling, share, slots);
       inverse_deviation = InverseDeviation(var, p.problem.epsilon);
       affine = Broadcast<V>(p.tiling, p.staging, Affine{mean, scale * inverse_deviation, bias});
     };
     if (reduces) {
       Lanes<Type, GradientSums> lanes;
-      const Epilogue actual = Epilogue{p.problem.activation.index}
-                                  .With(p.problem.wide)
-                                  .With(E::kResidual, buffers.residual)
-                                  .With(E::kGate, buffers.gate)
-                                  .With(E::kCopy, buffers.second_dy)
-                                  .With(E::kDz, buffers.dz)
-                                  .With(E::kBranch, buffers.branch);
+      const Epilogue actual =
+          Epilogue{p.problem.activation.index}
+              .With(p.problem.wide)
+              .With(E::kResidual, buffers.residual)
+              .With(E::kGate, buffers.gate)
+              .With(E::kCutGate, buffers.gate && p.tiling.gate_bytes % sizeof(GateWord))
+              .With(E::kCopy, buffers.second_dy)
+              .With(E::kDz, buffers.dz)
+              .With(E::kBranch, buffers.branch);
       Specialise<typename V::Activations>(
-          V::Possible(actual), typename V::template Specialised<BasicEpilogues, GeneralEpilogues>{},
+          V::Possible(actual), V::template Specialised<BasicEpilogues, GeneralEpilogues>(),
           [&](const Epilogue& epilogue, auto tag) BN_INLINE {
-            lanes = LaneSums<V, decltype(tag)>(p, share, slots, epilogue, share_affine, affine);
+            lanes = LaneSums<V, decltype(tag)>(p, share, slots, epilogue, begin_round, affine);
           });
       const GradientSums total = ReduceSlice<V>(p.tiling, p.staging, mail, round, lanes,
                                                 [&] { PrefetchNextSlice<V>(p, round); });
@@ -245,7 +248,7 @@ void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
     if (applies) {
       Lanes<Type, Correction> correction;
       const auto prepare = [&] {
-        if (!reduces) share_affine();
+        if (!reduces) begin_round();
         auto own = Correction::Of(reduces ? scale : 1, inverse_deviation, count, dscale, dbias);
         // In a channel of one element it must cancel the direct term exactly.
         if (kKeepsDirectTerm<V> && reduces && count == 1)
@@ -258,8 +261,7 @@ void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
               .With(E::kWideY, buffers.dz ? p.problem.wide.residual : p.problem.wide.y)
               .With(E::kBranch, buffers.branch);
       Specialise<typename V::Activations>(
-          V::Possible(actual),
-          typename V::template Specialised<BasicSecondPhases, GeneralSecondPhases>{},
+          V::Possible(actual), V::template Specialised<BasicSecondPhases, GeneralSecondPhases>(),
           [&](const Epilogue& epilogue, auto tag) BN_INLINE {
             WriteInputGradient<V, decltype(tag)>(p, share, slots, epilogue, prepare, affine,
                                                  correction);

@@ -33,6 +33,8 @@ void LoadKernels() {
         LoadKernel(KernelFor<BackwardBuffers>(type, access, general), device);
       }
     }
+    LoadKernel(ActivationFirstKernel<ForwardBuffers>(type), device);
+    LoadKernel(ActivationFirstKernel<BackwardBuffers>(type), device);
   }
   LoadTinyKernels(device);
   loaded.insert(device.ordinal);

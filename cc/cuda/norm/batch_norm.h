@@ -10,7 +10,8 @@ namespace bn::cuda {
 // A gate is one bit per element in x's order, lowest bit first: whether the activation was open.
 // It needs the last dimension that is longer than one to be a multiple of 8, and so do wide
 // tensors, which also exclude a mask. A branch has a word for each row, and needs such
-// channels-last data.
+// channels-last data. So does an input bias, which puts the activation before the norm: it is then
+// that of x + input_bias, both phases run, and there is no other optional buffer.
 struct ForwardBuffers {
   const void* x;
   const uint8_t* mask;  // Optional.
@@ -24,6 +25,7 @@ struct ForwardBuffers {
   uint8_t* gate;             // Optional.
   const BranchWord* branch;  // Optional.
   void* copy;                // Optional: y again, in x's type.
+  const float* input_bias;   // Optional.
 };
 
 // dz is the cotangent of the activation's input. `gate`, `residual` and `second_dy` need `dz`,
@@ -46,6 +48,8 @@ struct BackwardBuffers {
   void* dz;  // Optional, and never under kApply.
   void* dx;
   const BranchWord* branch;  // Optional.
+  const float* input_bias;   // Optional.
+  float* dinput_bias;
 };
 
 // Loads the kernels onto the current device, once. Loading can wait for the device to go idle,

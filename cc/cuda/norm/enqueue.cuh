@@ -23,6 +23,7 @@ Work WorkOf(const Problem& problem, const Buffers& b, Workspace workspace) {
   work.activation_cost = problem.activation.cost;
   work.branched = b.branch != nullptr;
   work.wide = problem.wide.any();
+  work.activates_first = b.input_bias != nullptr;
   const Wide& wide = problem.wide;
   const int residual = b.residual ? 1 + wide.residual : 0;
   work.masked = b.mask != nullptr;
@@ -49,7 +50,8 @@ void Enqueue(const Problem& problem, const Buffers& buffers, Workspace workspace
   LoadKernels();
   const bool general =
       problem.activation.index >= BasicActivations::kSize || buffers.branch || problem.wide.any();
-  Launch(KernelFor<Buffers>(problem.type, plan.tiling.access, general),
+  Launch(buffers.input_bias ? ActivationFirstKernel<Buffers>(problem.type)
+                            : KernelFor<Buffers>(problem.type, plan.tiling.access, general),
          {problem, buffers, workspace.data, plan.tiling, plan.staging}, plan.grid(), stream);
 }
 

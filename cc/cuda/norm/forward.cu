@@ -4,6 +4,7 @@
 #include "cuda/norm/exchange.cuh"
 #include "cuda/norm/kernel.cuh"
 #include "cuda/norm/lane_bits.cuh"
+#include "cuda/norm/lane_moments.cuh"
 #include "cuda/norm/walk.cuh"
 
 namespace bn::cuda {
@@ -14,61 +15,11 @@ using E = Epilogue;
 
 constexpr uint32_t kBlockEnd = E::kResidual | E::kGate;
 using BasicEpilogues = KnownList<Known<Relu>, Known<None>, Known<Relu6>, Known<None, E::kResidual>,
-                                 Known<Relu, kBlockEnd>>;
+                                 Known<Relu, kBlockEnd>, Known<Relu, E::kResidual>>;
 using GeneralEpilogues =
     decltype(EachActivationFrom<BasicActivations::kSize, Known<None, E::kResidual | E::kBranch>,
                                 Known<Relu, kBlockEnd | E::kWideResidual | E::kWideY | E::kCopy>>(
         AllActivations{}));
-
-// Bounds the cancellation when a lane's first element, its first shift, is an outlier.
-constexpr int kPacketsBetweenRecentring = 16;
-
-template <typename V, typename Type = typename V::Type>
-BN_DEVICE Lanes<Type, Moments> LaneMoments(const ForwardParameters& p, const Share& share,
-                                           Slots<V>& slots) {
-  Lanes<Type, Moments> moments{};
-  const auto share_count = [&] {
-    if (V::kEveryLaneCounts)
-      ForEachLane<Type>([&](int lane) { moments[lane].count = moments[0].count; });
-  };
-
-  const auto fetch = [&](const Place<V>& place) BN_INLINE {
-    place.Fetch(p.buffers.x, slots.Of(place), slots.FirstPhasePolicy(place));
-    FetchMask(p.buffers.mask, p.tiling, slots, place);
-  };
-  const auto begin_step = [&](int step) BN_INLINE {
-    slots.Stash(step);
-    if (step * V::kResources.packets_per_step % kPacketsBetweenRecentring != 0) return;
-    if (step > 0) {
-      share_count();
-      ForEachLane<Type>(
-          [&](int lane) { moments[lane] = moments[lane].Around(moments[lane].Mean()); });
-    } else if (V::kEveryLaneCounts && share.moves > 0) {
-      const Lanes<Type> x = Widen<Type>(*slots.Of(Place<V>(0, 0, false)));
-      ForEachLane<Type>([&](int lane) { moments[lane].shift = x[lane]; });
-    }
-  };
-  const auto accumulate = [&](const Place<V>& place) BN_INLINE {
-    if (place.MustSkip()) return;
-    const Lanes<Type> x = Widen<Type>(*slots.Of(place));
-    if constexpr (V::kEveryLaneCounts) {
-      ForEachLane<Type>([&](int lane) { moments[lane].Add(x[lane]); });
-      moments[0].count += 1;
-    } else {
-      const uint32_t counted = CountedLanes(p.buffers.mask, p.tiling, slots, place);
-      ForEachLane<Type>([&](int lane) {
-        if (!HasLane(counted, lane)) return;
-        if (moments[lane].count == 0) moments[lane].shift = x[lane];
-        moments[lane].Add(x[lane]);
-        moments[lane].count += 1;
-      });
-    }
-  };
-  Pipeline<V, Heading::kOutward>(
-      p.tiling, share, p.tiling.steps, fetch, [] {}, begin_step, accumulate);
-  share_count();
-  return moments;
-}
 
 template <typename V, typename Tag, typename Type = typename V::Type>
 BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const Slots<V>& slots,
@@ -76,7 +27,6 @@ BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const
   const ForwardBuffers& buffers = p.buffers;
   const Activator<typename Tag::Activations> activator{epilogue.activation,
                                                        p.problem.activation.parameter};
-  const bool masked = !V::kEveryLaneCounts && buffers.mask;
   const bool wide_residual = epilogue.Has(E::kWideResidual);
   Lanes<Type, Affine> affine;
 
@@ -89,10 +39,13 @@ BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const
     if (epilogue.Has(E::kBranch)) FetchBranch(buffers.branch, slots, place);
     FetchMask(buffers.mask, p.tiling, slots, place);
   };
-  const auto prepare = [&] { affine = Broadcast<V>(p.tiling, p.staging, own); };
+  const auto prepare = [&] {
+    if (p.problem.phases == Phases::kApply) ShareRowMask(buffers.mask, p.tiling, share, slots);
+    affine = Broadcast<V>(p.tiling, p.staging, own);
+  };
   const auto write = [&](const Place<V>& place) BN_INLINE {
-    Lanes<Type> z = Widen<Type>(*slots.Of(place));
-    if (masked) ClearBadPadding(z, CountedLanes(buffers.mask, p.tiling, slots, place));
+    const Counted<V> counted(buffers.mask, p.tiling, slots, place);
+    Lanes<Type> z = counted.Readable(Widen<Type>(*slots.Of(place)));
     ForEachLane<Type>([&](int lane) { z[lane] = affine[lane](z[lane]); });
     if (epilogue.Has(E::kBranch)) ScaleBranch(*slots.Branch(place), z);
     if (epilogue.Has(E::kResidual)) {
@@ -103,7 +56,7 @@ BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const
     place.Store(buffers.y, epilogue.Has(E::kWideY), z, CachePolicy::Drop());
     if (epilogue.Has(E::kCopy)) place.Store(buffers.copy, Narrow(z), CachePolicy::Drop());
   };
-  const bool fetches_all = epilogue.Has(E::kResidual | E::kBranch) || masked;
+  const bool fetches_all = epilogue.Has(E::kResidual | E::kBranch) || FetchesMask<V>(buffers.mask);
   const int fetched = p.tiling.steps - (fetches_all ? 0 : p.staging.pinned_steps);
   Pipeline<V, Heading::kBack, Tag::kUnrolled>(
       p.tiling, share, fetched, fetch, prepare, [&](int step) BN_INLINE { slots.Unstash(step); },
@@ -141,9 +94,12 @@ void BatchNormForward(BN_PARAMETER ForwardParameters p) {
     float mean = leads && !reduces ? buffers.mean[channel] : 0;
     float var = leads && !reduces ? buffers.var[channel] : 0;
     if (reduces) {
-      const Moments total =
-          ReduceSlice<V>(p.tiling, p.staging, mail, round, LaneMoments<V>(p, share, slots),
-                         [&] { PrefetchWhatFollows<V>(p, round, share); });
+      const auto lanes = LaneMoments<V>(
+          p.tiling, share, slots, buffers.x, buffers.mask,
+          [&] { ShareRowMask(buffers.mask, p.tiling, share, slots); },
+          [](const Packet& x) BN_INLINE { return Widen<typename V::Type>(x); });
+      const Moments total = ReduceSlice<V>(p.tiling, p.staging, mail, round, lanes,
+                                           [&] { PrefetchWhatFollows<V>(p, round, share); });
       mean = total.Mean();
       var = total.Variance();
       if (leads && reports) {
@@ -161,7 +117,7 @@ void BatchNormForward(BN_PARAMETER ForwardParameters p) {
                                 .With(E::kBranch, buffers.branch)
                                 .With(E::kCopy, buffers.copy);
     Specialise<typename V::Activations>(
-        V::Possible(actual), typename V::template Specialised<BasicEpilogues, GeneralEpilogues>{},
+        V::Possible(actual), V::template Specialised<BasicEpilogues, GeneralEpilogues>(),
         [&](const Epilogue& epilogue, auto tag)
             BN_INLINE { WriteOutput<V, decltype(tag)>(p, share, slots, affine, epilogue); });
   }

@@ -25,4 +25,11 @@ Kernel<ForwardBuffers> KernelFor(DataType type, Access access, bool general);
 template <>
 Kernel<BackwardBuffers> KernelFor(DataType type, Access access, bool general);
 
+template <typename Buffers>
+Kernel<Buffers> ActivationFirstKernel(DataType type);
+template <>
+Kernel<ForwardBuffers> ActivationFirstKernel(DataType type);
+template <>
+Kernel<BackwardBuffers> ActivationFirstKernel(DataType type);
+
 }  // namespace bn::cuda

@@ -35,7 +35,7 @@ class Place {
   BN_DEVICE bool MustSkip() const { return !in_full_step_ && !inside(); }
 
   // The lanes that hold an element of the slice, unless the packet must be skipped.
-  BN_DEVICE uint32_t FilledLanes() const { return V::kEveryLaneCounts ? V::kAllLanes : filled_; }
+  BN_DEVICE uint32_t FilledLanes() const { return V::kWholePackets ? V::kAllLanes : filled_; }
 
   // The copy may be complete only after `AwaitCopies`.
   BN_DEVICE void Fetch(const void* tensor, Packet* slot, CachePolicy policy,

@@ -37,7 +37,12 @@ class Slots {
     return RingEntry<GateWord, kResources.first_depth>(staging_.gate_ring, place);
   }
   BN_DEVICE MaskWord* Mask(const Place<V>& place) const {
-    return RingEntry<MaskWord, kResources.first_depth>(staging_.mask_ring, place);
+    return RingEntry<MaskWord, kResources.first_depth>(staging_.mask, place);
+  }
+
+  // For masked rows. Unlike the others, this is the whole block's.
+  BN_DEVICE uint8_t* RowMask() const {
+    return reinterpret_cast<uint8_t*>(SharedMemory() + staging_.mask);
   }
 
   // Registers cannot be indexed by the step, so the stash is filled and emptied a half at a time.

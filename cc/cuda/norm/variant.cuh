@@ -17,10 +17,12 @@ struct Variant {
   static constexpr int kLanes = kLanesOf<Type>;
   static constexpr uint32_t kAllLanes = (1u << kLanes) - 1;
   static constexpr int kSlotTensors = kDirection == Direction::kForward ? 1 : 2;
-  static constexpr bool kRows = kAccess == Access::kRows;
+  static constexpr bool kRows = IsRows(kAccess);
+  static constexpr bool kMaskedRows = kAccess == Access::kMaskedRows;
   static constexpr bool kPartial = kAccess == Access::kPartialPackets;
   static constexpr bool kPackets = kAccess != Access::kElements;
-  static constexpr bool kEveryLaneCounts = kPackets && !kPartial;
+  static constexpr bool kWholePackets = kPackets && !kPartial;
+  static constexpr bool kEveryLaneCounts = kWholePackets && !kMaskedRows;
   static constexpr int kMovesPerPacket = kPackets ? 1 : kLanes;
   static constexpr bool kGeneral = kIsGeneral;
   static constexpr bool kTakesBranch = kGeneral && kPackets;
@@ -29,7 +31,7 @@ struct Variant {
   // Without the parts that it cannot have, so that the compiler drops their code.
   static BN_DEVICE Epilogue Possible(const Epilogue& epilogue) {
     using E = Epilogue;
-    constexpr uint32_t kParts = E::kResidual | E::kDz | (kPackets ? E::kGate : 0) |
+    constexpr uint32_t kParts = E::kResidual | E::kDz | (kPackets ? E::kGate | E::kCutGate : 0) |
                                 (kTakesWide || kSlotTensors == 2 ? E::kCopy : 0) |
                                 (kTakesBranch ? E::kBranch : 0) |
                                 (kTakesWide ? E::kWideY | E::kWideCopy | E::kWideResidual : 0);
@@ -38,11 +40,17 @@ struct Variant {
 
   // The epilogues that get a loop of their own: `Basic` or `General` for rows, else the commonest.
   template <typename Basic, typename General>
-  using Specialised = std::conditional_t<
-      kRows && !kGeneral, Basic,
-      std::conditional_t<
-          kRows && kLanes == 8, General,
-          std::conditional_t<kPartial || !kGeneral, KnownList<Known<Relu>>, KnownList<>>>>;
+  static BN_DEVICE auto Specialised() {
+    if constexpr (kMaskedRows) {
+      return KnownList<Known<None>, Known<Relu>, Known<Silu>>{};
+    } else if constexpr (kRows && !kGeneral) {
+      return Basic{};
+    } else if constexpr (kRows && kLanes == 8) {
+      return General{};
+    } else {
+      return std::conditional_t<kPartial || !kGeneral, KnownList<Known<Relu>>, KnownList<>>{};
+    }
+  }
 };
 
 template <Direction kDirection, typename Visit>
@@ -57,6 +65,8 @@ auto WithVariant(DataType type, Access access, bool general, Visit visit) {
       return general ? visit(Variant<Type, Access::kPackets, kDirection, true>{})
                      : visit(Variant<Type, Access::kPackets, kDirection, false>{});
     }
+    if (access == Access::kMaskedRows)
+      return visit(Variant<Type, Access::kMaskedRows, kDirection, true>{});
     if (access == Access::kElements)
       return visit(Variant<Type, Access::kElements, kDirection, true>{});
     return visit(Variant<Type, Access::kPartialPackets, kDirection, true>{});

@@ -85,7 +85,7 @@ Plan ChoosePlan(const Work& work, const DeviceLimits& device) {
     best_time = time;
   }
   if (best) return *best;
-  if ((work.gated || work.branched || work.wide) && !work.aligned) {
+  if ((work.gated || work.branched || work.wide || work.activates_first) && !work.aligned) {
     throw InvalidArgument("this call needs buffers that are aligned to 16 bytes");
   }
   throw Error("no launch geometry fits this problem on this device");
@@ -94,12 +94,12 @@ Plan ChoosePlan(const Work& work, const DeviceLimits& device) {
 Plan RememberedPlan(const Work& work, const DeviceLimits& device) {
   constexpr size_t kMostRemembered = 4096;
   const Shape& shape = work.shape;
-  const auto key =
-      std::make_tuple(shape.groups, shape.outer, shape.channels, shape.inner, work.element_bytes,
-                      work.direction, work.phases, work.activation_cost, work.other_tensors,
-                      work.rings, work.branched, work.wide, work.masked, work.gated, work.aligned,
-                      work.workspace_bytes, device.multiprocessors, device.shared_bytes,
-                      device.l2_bytes, device.bytes_per_microsecond, device.cooperative_launch);
+  const auto key = std::make_tuple(
+      shape.groups, shape.outer, shape.channels, shape.inner, work.element_bytes, work.direction,
+      work.phases, work.activation_cost, work.other_tensors, work.rings, work.branched, work.wide,
+      work.activates_first, work.masked, work.gated, work.aligned, work.workspace_bytes,
+      device.multiprocessors, device.shared_bytes, device.l2_bytes, device.bytes_per_microsecond,
+      device.cooperative_launch);
   static std::mutex mutex;
   static std::map<std::decay_t<decltype(key)>, Plan> plans;
   const std::lock_guard lock(mutex);

@@ -29,7 +29,7 @@ constexpr double kDriftInL2Sizes = 5.8;
 // One packet of one tensor takes a thread this long, plus some for each warp it competes with.
 constexpr double kPacketLatency = 0.053;
 constexpr double kPacketIssue = 0.0049;
-constexpr double kAccessFactor[] = {1, 1.2, 1.9, 5.8};
+constexpr double kAccessFactor[] = {1, 1.2, 1.2, 1.9, 5.8};
 constexpr double kFloat32Factor = 0.71;
 // What the two overhanging packets of a plane cost, as a length.
 constexpr double kOverhangBytes = 56;
@@ -99,9 +99,12 @@ double RoundTime(const Work& work, const Plan& plan, double warps) {
   const Tiling& tiling = plan.tiling;
   const double in_block = kRound + kRoundPerWarp[static_cast<int>(work.direction)] * warps;
   if (work.phases == Phases::kApply) return kRoundWithoutReductionFactor * in_block;
-  if (!plan.cooperative) return in_block;
+  // An input bias's gradient takes a reduction of its own.
+  const int reductions = 1 + (work.activates_first && !IsForward(work));
+  if (!plan.cooperative) return reductions * in_block;
   const int messages = tiling.team_size * tiling.merged_channels.value();
-  return in_block + kTeamMerge + kRelay * tiling.relays() + kMessages * std::sqrt(messages);
+  return reductions *
+         (in_block + kTeamMerge + kRelay * tiling.relays() + kMessages * std::sqrt(messages));
 }
 
 }  // namespace

@@ -38,8 +38,7 @@ Offset OffsetOf(const Tiling& tiling, int64_t granules) {
 int64_t ThreadPeriod(const Geometry& geometry, int64_t run_granules) {
   if (geometry.slice_channels == 1) return 1;
   // The reduction of planes needs equally many threads for each channel.
-  if (geometry.access != Access::kRows)
-    return std::lcm(run_granules, int64_t{geometry.slice_channels});
+  if (!IsRows(geometry.access)) return std::lcm(run_granules, int64_t{geometry.slice_channels});
   // Blocks stream faster if they share no cache line, which is worth a few idle threads.
   const int64_t aligned = std::lcm(run_granules, int64_t{kLineBytes / kPacketBytes});
   return geometry.threads % aligned <= geometry.threads / 6 ? aligned : run_granules;
@@ -84,6 +83,8 @@ std::optional<Tiling> MakeTiling(const Work& work, const Geometry& geometry) {
   tiling.slice_channels = Divisor(width);
   tiling.repeats = Divisor(width == 1 ? 1 : static_cast<int>(shape.inner));
   tiling.active_threads = static_cast<int>(geometry.threads / period * period);
+  if (geometry.access == Access::kMaskedRows)
+    tiling.masked_rows = Divisor(static_cast<int>(tiling.active_threads / run_granules));
 
   const int64_t slice_granules = shape.outer / rows_per_run * run_granules;
   const int64_t move_granules = int64_t{geometry.team_size} * tiling.active_threads;
@@ -120,6 +121,17 @@ bool HoldsGate(const Work& work, const Tiling& tiling) {
          8 * kLineBytes % work.shape.channels == 0;
 }
 
+int64_t MaskBytes(const Work& work, const Geometry& geometry, const Tiling& tiling) {
+  if (!work.masked || tiling.granule == 1) return 0;
+  const Resources resources = ResourcesOf(geometry.access, work.direction);
+  if (geometry.access != Access::kMaskedRows)
+    return resources.first_depth * resources.packets_per_step * geometry.threads * sizeof(MaskWord);
+  const int64_t rows =
+      int64_t{tiling.steps} * resources.packets_per_step * tiling.masked_rows.value();
+  // Idle threads read past the last row.
+  return CeilDiv(rows + geometry.threads, kPacketBytes) * kPacketBytes;
+}
+
 std::optional<Staging> MakeStaging(const Work& work, const Geometry& geometry, const Tiling& tiling,
                                    int shared_bytes) {
   const bool forward = work.direction == Direction::kForward;
@@ -132,8 +144,8 @@ std::optional<Staging> MakeStaging(const Work& work, const Geometry& geometry, c
       std::max(geometry.threads * resources.trade_packets * kPacketBytes, work.rings * ring_bytes);
   const int branch_bytes = work.branched ? ring_slots * step_packets * sizeof(BranchWord) : 0;
   const int gate_bytes = work.gated && !forward ? ring_slots * step_packets * sizeof(GateWord) : 0;
-  const int mask_bytes =
-      work.masked && tiling.granule > 1 ? ring_slots * step_packets * sizeof(MaskWord) : 0;
+  const int64_t mask_bytes = MaskBytes(work, geometry, tiling);
+  if (mask_bytes > shared_bytes) return std::nullopt;
   // Swizzling permutes entries within blocks of 8.
   const int table_bytes = CeilDiv(geometry.slice_channels, 8) * 8 * kPacketBytes;
 
@@ -159,8 +171,8 @@ std::optional<Staging> MakeStaging(const Work& work, const Geometry& geometry, c
   staging.gate_ring = staging.scratch + scratch_bytes;
   staging.ring_bytes = ring_bytes;
   staging.branch_ring = staging.gate_ring + gate_bytes;
-  staging.mask_ring = staging.branch_ring + branch_bytes;
-  staging.channel_table = staging.mask_ring + mask_bytes;
+  staging.mask = staging.branch_ring + branch_bytes;
+  staging.channel_table = staging.mask + mask_bytes;
   staging.bytes = staging.channel_table + table_bytes;
   return staging;
 }
@@ -168,6 +180,7 @@ std::optional<Staging> MakeStaging(const Work& work, const Geometry& geometry, c
 }  // namespace
 
 bool AccessFits(const Work& work, Access access, int slice_channels) {
+  if (work.activates_first && access != Access::kRows) return false;
   if (access == Access::kElements) return !work.gated && !work.branched && !work.wide;
   if (!work.aligned) return false;
   const Shape& shape = work.shape;
@@ -177,6 +190,7 @@ bool AccessFits(const Work& work, Access access, int slice_channels) {
       shape.channels * shape.inner % lanes == 0 && slice_channels * shape.inner % lanes == 0;
   // A packet has one factor for all its lanes.
   if (work.branched && !(whole_runs && shape.inner == 1)) return false;
+  if (access == Access::kMaskedRows) return work.masked && whole_runs && shape.inner == 1;
   if (access != Access::kPartialPackets) {
     const bool folds =
         slice_channels == shape.channels && shape.outer % RowsPerRun(work, access) == 0;

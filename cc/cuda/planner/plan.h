@@ -26,6 +26,7 @@ struct Work {
   int64_t workspace_bytes;
   bool branched = false;
   bool wide = false;
+  bool activates_first = false;
 
   int lanes() const { return kPacketBytes / element_bytes; }
 };

@@ -24,13 +24,18 @@ using MaskWord = uint64_t;
 // bound by their address arithmetic if they paid for the general case.
 enum class Access {
   kRows,            // Channels last: every move covers whole rows of the slice.
+  kMaskedRows,      // The same, but some rows do not count.
   kPackets,         // Whole packets in any arrangement.
   kPartialPackets,  // Some lanes do not count: they are masked, or overhang a plane of odd size.
   kElements,        // One element at a time, where sizes or addresses forbid packets.
 };
 
-inline constexpr Access kAccesses[] = {Access::kRows, Access::kPackets, Access::kPartialPackets,
-                                       Access::kElements};
+inline constexpr Access kAccesses[] = {Access::kRows, Access::kMaskedRows, Access::kPackets,
+                                       Access::kPartialPackets, Access::kElements};
+
+BN_HOST_DEVICE constexpr bool IsRows(Access access) {
+  return access == Access::kRows || access == Access::kMaskedRows;
+}
 
 enum class Direction { kForward, kBackward };
 
@@ -50,7 +55,7 @@ struct Resources {
 BN_HOST_DEVICE constexpr Resources ResourcesOf(Access access, Direction direction) {
   const bool forward = direction == Direction::kForward;
   // Half the threads have twice the registers each, and what they do not need holds data.
-  if (access == Access::kRows)
+  if (IsRows(access))
     return forward ? Resources{256, 4, 4, 2, 10, 8} : Resources{256, 2, 4, 4, 8, 4};
   if (forward && access != Access::kElements) return {512, 2, 4, 2, 0, 4};
   return {512, 1, 4, 4, 0, 4};
@@ -89,6 +94,7 @@ struct Tiling {
   Divisor slice_channels;
   Divisor repeats;
   int active_threads;
+  Divisor masked_rows;  // How many a block has in one move, for that access.
 
   int team_size;
   Divisor teams;
@@ -159,7 +165,7 @@ BN_HOST_DEVICE Share ShareOf(const Tiling& tiling, int round, int block, int thr
 template <Access kAccess>
 class Cursor {
   // Between rows, every move covers whole runs.
-  static constexpr bool kCrossesRuns = kAccess != Access::kRows;
+  static constexpr bool kCrossesRuns = !IsRows(kAccess);
   using Index = std::conditional_t<kAccess == Access::kElements, int64_t, int>;
 
  public:
@@ -235,7 +241,7 @@ struct Staging {
   int ring_bytes;  // Further rings follow that one, at this distance.
   int gate_ring;
   int branch_ring;
-  int mask_ring;
+  int mask;  // A ring, or for masked rows a byte for each that the block meets in a round.
   int channel_table;
   int bytes;
 };

@@ -9,6 +9,7 @@ from jax_cudnn_bn._fuse.patterns import (
     branch,
     casts,
     concatenation,
+    input_activation,
     linear,
     max_pool,
     padding,
@@ -39,8 +40,9 @@ LATE: tuple[Pattern, ...] = (
     ("max pool", max_pool.keep_positions),
     ("readers", readers.split_cotangent),
     ("linear", linear.absorb),
+    ("input activation", input_activation.absorb),
     ("concatenation", concatenation.repeat_for_backward),
 )
 # What a frozen norm takes in before it is folded.
 BEFORE_FOLDING = frozenset({"cast", "add", "activation", "bias"})
-NAMES = (*dict.fromkeys(name for name, _ in (*EARLY, *LATE)), "fold")
+NAMES = (*dict.fromkeys(name for name, _ in (*EARLY, *LATE)), "fold", "updates")

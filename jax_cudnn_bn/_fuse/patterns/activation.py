@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from jax.extend.core import Var
 
 from jax_cudnn_bn._fuse import matching
-from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of
+from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of, variables
 from jax_cudnn_bn._fuse.matching import Match
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._spec import activations, expressions
@@ -65,6 +65,24 @@ def functions(graph: Graph, value: Var) -> Iterator[Function]:
 def find(graph: Graph, value: Var) -> Function | None:
     """The known activation that is the only use of a value."""
     return next((f for f in functions(graph, value) if f.activation and f.is_private), None)
+
+
+def find_before(graph: Graph, value: Var) -> Function | None:
+    """The known activation that computes a value, and is the only use of its own input."""
+    sources = [value]
+    for source in sources:
+        node = graph.producer(source)
+        if len(sources) > _MOST_NODES or node is None:
+            continue
+        if not expressions.of_equation(node.eqn, [expressions.INPUT] * len(node.eqn.invars)):
+            continue
+        for atom in variables(node.eqn.invars):
+            if atom.aval == value.aval and atom not in sources:
+                found = find(graph, atom)
+                if found and found.result is value and not found.path.nodes:
+                    return found
+                sources.append(atom)
+    return None
 
 
 def absorb(unit: Unit) -> None:

@@ -13,9 +13,9 @@ from jax_cudnn_bn._fuse.graph import Node, type_of
 from jax_cudnn_bn._fuse.matching import Match
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._primitives import norm, pooling
-from jax_cudnn_bn._primitives.pooling import Window, Windows
 from jax_cudnn_bn._routing import route
 from jax_cudnn_bn._spec.operands import Arrays
+from jax_cudnn_bn._spec.windows import MAX_POSITIONS, Window, Windows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,13 +61,14 @@ def absorb(unit: Unit) -> None:
     if pool is None:
         return
 
+    pooled = call.with_norm(pool=pool.windows).with_settings(forward_mode=True)
+
     def build(arrays: Arrays) -> Arrays:
-        results = pooling.norm_and_pool(arrays, call, pool.windows)
+        results = unit.bind(arrays, pooled)
         return results | {"y": pool.path.follow(results["y"])}
 
     unit.replace(pool.all_nodes, build, results={"y": pool.result})
     unit.absorbed.append("max pool")
-    unit.is_pooled = True
 
 
 def keep_positions(unit: Unit) -> None:
@@ -115,4 +116,4 @@ def _windows(unit: Unit, pool: Node, paddings: Any, labels: views.Labels) -> Win
             return None
         windows[axis] = window
     positions = math.prod(window.span for window in windows if window)
-    return tuple(windows) if 1 < positions <= pooling.MAX_POSITIONS else None
+    return tuple(windows) if 1 < positions <= MAX_POSITIONS else None

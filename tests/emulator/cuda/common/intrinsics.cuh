@@ -12,6 +12,7 @@
 
 #define BN_DEVICE inline
 #define BN_INLINE
+#define BN_CROWDED_KERNEL(threads, blocks)
 #define BN_KERNEL(threads)
 #define BN_PARAMETER const
 
@@ -179,6 +180,15 @@ inline void MultiplyAddTensorFloats(const uint32_t (&a)[4], uint32_t b0, uint32_
   });
 }
 
+inline uint32_t HalvesExceed(uint32_t a, uint32_t b) {
+  return (FloatFromHalfBits(a) > FloatFromHalfBits(b) ? 0xffffu : 0) |
+         (FloatFromHalfBits(a >> 16) > FloatFromHalfBits(b >> 16) ? 0xffff0000u : 0);
+}
+inline uint32_t BFloat16sExceed(uint32_t a, uint32_t b) {
+  return (FloatFromBits(a << 16) > FloatFromBits(b << 16) ? 0xffffu : 0) |
+         (FloatFromBits(a >> 16 << 16) > FloatFromBits(b >> 16 << 16) ? 0xffff0000u : 0);
+}
+
 template <typename Parameters>
 void LoadKernel(void (*)(Parameters), const DeviceLimits&) {}
 
@@ -186,7 +196,7 @@ void LoadKernel(void (*)(Parameters), const DeviceLimits&) {}
 template <typename Parameters>
 auto Mechanisms(const Parameters* p, const Grid& grid)
     -> decltype(void(p->staging), std::string()) {
-  constexpr const char* kAccessNames[] = {"rows", "packets", "partial", "elements"};
+  constexpr const char* kAccessNames[] = {"rows", "masked_rows", "packets", "partial", "elements"};
   std::string words = kAccessNames[static_cast<int>(p->tiling.access)];
   if (grid.cooperative) words += " team";
   if (grid.cooperative && p->tiling.relays()) words += " relay";
