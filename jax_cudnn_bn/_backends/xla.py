@@ -269,14 +269,14 @@ def _sample(problem: Problem, x: jax.Array) -> jax.Array:
 
 
 def _mean_of_a_few(problem: Problem, x: jax.Array) -> jax.Array:
-    """Without a reduction, and by halves, which keep a constant channel exact."""
+    """Without a reduction, and by differences, which keep a constant channel exact and finite."""
     (axis,), rows = problem.reduced_axes, problem.rows
     means = [
         lax.index_in_dim(x, rows * i // _FEW_ROWS, axis, keepdims=False).astype(problem.stats_dtype)
         for i in range(_FEW_ROWS)
     ]
     while len(means) > 1:
-        means = [a / 2 + b / 2 for a, b in zip(means[::2], means[1::2], strict=True)]
+        means = [a + (b - a) / 2 for a, b in zip(means[::2], means[1::2], strict=True)]
     return means[0]
 
 
