@@ -62,6 +62,15 @@ def check(model, expected, x=X):
     assert_same(actual, jax.jit(with_gradients(model.apply))(variables, x), 1e-4)
 
 
+def test_a_pool_beside_a_skip_connection_keeps_only_its_choices(any_layer_pays, monkeypatch):
+    model = Unit(tail=lambda y, _: (y := nn.leaky_relu(y), nn.max_pool(y, (2, 2), (2, 2))))
+    for wrap, scatters in (bn.fuse, False), (lambda f: f, True):
+        text = harness.lowered_for_cuda(with_gradients(wrap(model.apply)), variables_of(model), X)
+        assert ("scatter" in text) == scatters
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cuda, default: cuda(*args))
+    check(model, "fold + bias + leaky_relu")
+
+
 LAYERS = {
     "convolution": functools.partial(nn.Conv, 8, (3, 3)),
     "strided": functools.partial(nn.Conv, 8, (1, 1), 2),

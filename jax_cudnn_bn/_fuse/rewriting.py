@@ -12,7 +12,7 @@ from jax_cudnn_bn._fuse import checkpoints, nesting, obstacles, patterns
 from jax_cudnn_bn._fuse.findings import Finding
 from jax_cudnn_bn._fuse.graph import Graph, Node
 from jax_cudnn_bn._fuse.nesting import Rewritten
-from jax_cudnn_bn._fuse.patterns import fold, updates
+from jax_cudnn_bn._fuse.patterns import fold, max_pool, updates
 from jax_cudnn_bn._fuse.unit import NORMS, Unit, is_norm
 from jax_cudnn_bn._primitives import frozen
 
@@ -45,6 +45,8 @@ def rewrite(jaxpr: Any, constants: Sequence[Any], disabled: frozenset[str]) -> R
         elif unit.reason is None:
             _apply(patterns.LATE, unit, disabled | _NOT_BEFORE_FOLDING)
             fold.absorb(unit, stems="stem" not in disabled, pools="max pool" not in disabled)
+            if unit.is_folded and "max pool" not in disabled:
+                max_pool.keep_positions(unit)
     for unit in units:
         is_closed = unit.call.norm.activation or unit.is_pooled or unit.is_folded
         if unit.reason is None and not is_closed:
