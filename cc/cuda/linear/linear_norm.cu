@@ -1,6 +1,4 @@
-#include <mutex>
-#include <set>
-
+#include "cuda/common/once.h"
 #include "cuda/linear/kernels.cuh"
 #include "error.h"
 
@@ -76,19 +74,16 @@ void Enqueue(Pass pass, const Problem& problem, const Buffers& buffers, Workspac
 }
 
 void LoadKernels() {
-  static std::mutex mutex;
-  static std::set<int> loaded;
-  const DeviceLimits device = CurrentDevice();
-  const std::lock_guard lock(mutex);
-  if (loaded.count(device.ordinal) != 0) return;
-  for (const DataType type : {DataType::kFloat16, DataType::kBFloat16}) {
-    for (const Kernel kernel : {MomentsKernel(type, 2), MomentsKernel(type, 4),
-                                MergeMomentsKernel(), NormaliseKernel(type), SumsKernel(type),
-                                MergeSumsKernel(type), AlgebraKernel(type), CorrectKernel(type)}) {
-      LoadKernel(kernel, device);
+  OncePerDevice([](const DeviceLimits& device) {
+    for (const DataType type : {DataType::kFloat16, DataType::kBFloat16}) {
+      for (const Kernel kernel :
+           {MomentsKernel(type, 2), MomentsKernel(type, 4), MergeMomentsKernel(),
+            NormaliseKernel(type), SumsKernel(type), MergeSumsKernel(type), AlgebraKernel(type),
+            CorrectKernel(type)}) {
+        LoadKernel(kernel, device);
+      }
     }
-  }
-  loaded.insert(device.ordinal);
+  });
 }
 
 void FindMoments(const Problem& problem, const Buffers& buffers, Workspace workspace,

@@ -1,6 +1,4 @@
-#include <mutex>
-#include <set>
-
+#include "cuda/common/once.h"
 #include "cuda/norm/batch_norm.h"
 #include "cuda/norm/enqueue.cuh"
 #include "cuda/norm/tiny.h"
@@ -21,23 +19,19 @@ void PlanAndEnqueue(const Problem& problem, const Buffers& buffers, Workspace wo
 }  // namespace
 
 void LoadKernels() {
-  static std::mutex mutex;
-  static std::set<int> loaded;
-  const DeviceLimits device = CurrentDevice();
-  const std::lock_guard lock(mutex);
-  if (loaded.count(device.ordinal) != 0) return;
-  for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
-    for (const Access access : kAccesses) {
-      for (const bool general : {false, true}) {
-        LoadKernel(KernelFor<ForwardBuffers>(type, access, general), device);
-        LoadKernel(KernelFor<BackwardBuffers>(type, access, general), device);
+  OncePerDevice([](const DeviceLimits& device) {
+    for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
+      for (const Access access : kAccesses) {
+        for (const bool general : {false, true}) {
+          LoadKernel(KernelFor<ForwardBuffers>(type, access, general), device);
+          LoadKernel(KernelFor<BackwardBuffers>(type, access, general), device);
+        }
       }
+      LoadKernel(ActivationFirstKernel<ForwardBuffers>(type), device);
+      LoadKernel(ActivationFirstKernel<BackwardBuffers>(type), device);
     }
-    LoadKernel(ActivationFirstKernel<ForwardBuffers>(type), device);
-    LoadKernel(ActivationFirstKernel<BackwardBuffers>(type), device);
-  }
-  LoadTinyKernels(device);
-  loaded.insert(device.ordinal);
+    LoadTinyKernels(device);
+  });
 }
 
 void Forward(const Problem& problem, const ForwardBuffers& buffers, Workspace workspace,

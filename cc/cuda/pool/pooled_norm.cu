@@ -1,11 +1,10 @@
 // A thread keeps one packet of channels, and takes one window, or one tile of x, after another.
 // Neighbouring windows overlap, and find each other's loads in the caches.
 #include <algorithm>
-#include <mutex>
-#include <set>
 
 #include "cuda/common/activations.cuh"
 #include "cuda/common/elementwise.cuh"
+#include "cuda/common/once.h"
 #include "cuda/common/summaries.cuh"
 #include "cuda/pool/pooled_norm.h"
 
@@ -334,20 +333,16 @@ void Run(Kernel Kernels::* pass, const Parameters& p, int shared_bytes, void* st
 }  // namespace
 
 void LoadKernels() {
-  static std::mutex mutex;
-  static std::set<int> loaded;
-  const DeviceLimits device = CurrentDevice();
-  const std::lock_guard lock(mutex);
-  if (loaded.count(device.ordinal) != 0) return;
-  for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
-    for (const bool wide : {false, true}) {
-      const auto [normalise, gradient_sums, input_gradient] = KernelsFor(type, wide);
-      for (const Kernel kernel : {normalise, gradient_sums, input_gradient}) {
-        LoadKernel(kernel, device);
+  OncePerDevice([](const DeviceLimits& device) {
+    for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
+      for (const bool wide : {false, true}) {
+        const auto [normalise, gradient_sums, input_gradient] = KernelsFor(type, wide);
+        for (const Kernel kernel : {normalise, gradient_sums, input_gradient}) {
+          LoadKernel(kernel, device);
+        }
       }
     }
-  }
-  loaded.insert(device.ordinal);
+  });
 }
 
 void Normalise(const Problem& problem, const Buffers& buffers, void* stream) {
