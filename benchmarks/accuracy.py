@@ -1,6 +1,6 @@
 """Prints each implementation's error against float64 on inputs that are hard for batch norm.
 
-python -m benchmarks.accuracy [--json PATH]
+python -m benchmarks.accuracy [--json PATH] [--publish COMMIT]
 """
 
 import argparse
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_bn as bn
-from benchmarks import timing
+from benchmarks import published, timing
 from benchmarks.ops.report import table
 from tests import oracle
 
@@ -76,7 +76,8 @@ def contenders() -> dict[str, Norm]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=pathlib.Path, help="also write the figures to this file")
-    path = parser.parse_args(argv).json
+    published.add_option(parser)
+    options = parser.parse_args(argv)
     norms, rows = contenders(), []
     for label, x, names in inputs():
         dy = np.random.default_rng(1).normal(size=SHAPE).astype(x.dtype)
@@ -92,8 +93,10 @@ def main(argv: list[str] | None = None) -> None:
         for r in rows
     ]
     print(table(["Input", "Error of", *norms], cells))
-    if path:
-        path.write_text(json.dumps(rows, indent=1))
+    columns = (*published.ACCURACY.keys, *norms)
+    published.ACCURACY.update([dict(zip(columns, c, strict=True)) for c in cells], options.publish)
+    if options.json:
+        options.json.write_text(json.dumps(rows, indent=1))
 
 
 if __name__ == "__main__":

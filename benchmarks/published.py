@@ -51,12 +51,17 @@ NORMS = Table(
     "norms.csv", ("suite", "layer"), ("count", *(f"{name}_us" for name in (*CONTENDERS, "floor")))
 )
 PATTERNS = Table("patterns.csv", ("pattern", "layer"), ("without_us", "speed"))
+ACCURACY = Table("accuracy.csv", ("input", "result"), ("cuda", "xla", "cudnn", "Flax"))
+
+
+def add_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--publish", metavar="COMMIT", help="write to benchmarks/results, as measuring this commit"
+    )
 
 
 def add_options(parser: argparse.ArgumentParser, toy_option: str, toy_help: str) -> None:
     """Adds `--publish`, and the option for a toy run, which must not be published."""
     either = parser.add_mutually_exclusive_group()
     either.add_argument(toy_option, action="store_true", help=toy_help)
-    either.add_argument(
-        "--publish", metavar="COMMIT", help="write to benchmarks/results, as measuring this commit"
-    )
+    add_option(either)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks import layers, published
+from benchmarks import accuracy, layers, published
 from benchmarks.models import __main__ as models
 from benchmarks.ops import __main__ as ops
 from benchmarks.ops import cases
@@ -44,6 +44,14 @@ def test_every_published_row_is_one_that_a_benchmark_measures():
     for row in published.PATTERNS.read():
         assert row["layer"] in map(str, layers.SUITES[row["pattern"]])
     assert {row["model"] for row in published.MODELS.read()} <= set(models.MODELS)
+    measured = {(label, name) for label, _, names in accuracy.inputs() for name in names}
+    assert {(row["input"], row["result"]) for row in published.ACCURACY.read()} == measured
+
+
+def test_the_accuracy_benchmark_publishes(run):
+    run(accuracy, "--publish abc")
+    rows = {(r["input"], r["result"]): r for r in published.ACCURACY.read() if r["commit"] == "abc"}
+    assert float(rows["mean 1e4", "y"]["xla"]) < 5e-4 < float(rows["mean 1e4", "y"]["Flax"])
 
 
 def test_the_norm_benchmark_publishes(run, monkeypatch):
