@@ -136,9 +136,9 @@ def _notes(problem: Problem, backends: set[str]) -> tuple[str, ...]:
     if problem.settings.autotune:
         notes.append("This is the fixed rule's choice; autotune may replace it with a faster one.")
     if problem.settings.forward_mode:
-        notes.append("Forward-mode derivatives use the formula (xla).")
+        notes.append("Forward-mode derivatives run in plain JAX (xla).")
     if problem.norm.frozen:
-        notes.append("The input gradient and higher derivatives use the formula (xla).")
+        notes.append("The input gradient and higher derivatives run in plain JAX (xla).")
     else:
-        notes.append("Higher derivatives, and those of the statistics, use the formula (xla).")
+        notes.append("Higher derivatives, and those of the statistics, run in plain JAX (xla).")
     return tuple(notes)

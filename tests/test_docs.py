@@ -19,22 +19,42 @@ def name_of(page):
     return page.name
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name_of)
-def test_the_examples_run(page, monkeypatch, tmp_path):
-    text = page.read_text()
+@pytest.fixture
+def run_examples(monkeypatch, tmp_path):
     module = types.ModuleType("manual_page")
     monkeypatch.setitem(sys.modules, module.__name__, module)  # Dataclasses look it up.
     monkeypatch.chdir(tmp_path)
-    try:
+
+    def run(page):
+        text = page.read_text()
         for block in BLOCK.finditer(text):
             padding = "\n" * text.count("\n", 0, block.start(1))  # So tracebacks give the line.
             exec(compile(padding + block[1], page, "exec"), vars(module))
-    finally:
-        bn.config.reset()
+
+    yield run
+    bn.config.reset()
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name_of)
+def test_the_examples_run(page, run_examples):
+    run_examples(page)
+
+
+def test_the_sample_report_is_what_its_example_prints(host_kernels, run_examples, capsys):
+    page = ROOT / "docs/fuse.md"
+    run_examples(page)
+    assert f"```text\n{capsys.readouterr().out}```" in page.read_text()
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
-def test_local_links_exist(page):
+def test_local_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
-    links = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", prose):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)

@@ -200,7 +200,7 @@ def test_explain_prints_each_pass_and_defaults_to_this_machine():
     text = str(bn.explain(X, platform="cuda", residual=True, activation="relu", mode="persistent"))
     assert "forward: cudnn\n    not cuda: cudnn comes first" in text
     assert "persistent mode (fusion: add_relu)" in text
-    assert "use the formula" in text
+    assert "run in plain JAX" in text
     assert bn.explain(X).backends == {"cuda" if harness.has_gpu() else "xla"}
     with pytest.raises(ValueError, match="platform must be"):
         bn.explain(X, platform="cdua")

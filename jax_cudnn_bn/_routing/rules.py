@@ -64,12 +64,12 @@ def _why_xla_is_faster(pass_: Pass, problem: Problem) -> str | None:
             "on so small a batch, XLA's sums beside its other work are faster" if is_small else None
         )
     if problem.norm.frozen:
-        return "with frozen statistics, XLA fuses the formula into its neighbours"
+        return "with frozen statistics, XLA fuses the norm into its neighbours"
     if reader == "unknown":
-        return "XLA can fuse the formula with an activation that may follow; a kernel cannot"
+        return "XLA can fuse the norm with an activation that may follow; a kernel cannot"
     # Backward has no counterpart of a pad to fuse with.
     if reader == "sum" or (reader == "pad" and pass_ in ("forward", "normalise")):
-        return f"XLA can fuse the formula with the {reader} that follows; a kernel cannot"
+        return f"XLA can fuse the norm with the {reader} that follows; a kernel cannot"
     handover = Handover.of(problem, "cuda")
     if handover.casts:
         return "x, y and the residual differ in type, and a kernel would need casts around it"

@@ -3,6 +3,22 @@
 // They normalise z = x W without ever storing z. x is row-major [rows, inputs], W is
 // [inputs, channels], and everything beside y is [rows, channels]. Both widths are multiples of 8,
 // the type is float16 or bfloat16, and every buffer starts on a packet boundary.
+//
+// Four passes run. The first sums z, and the second repeats the product to write y. The third takes
+// dy back through the activation and the branch to g, and finds P, G, s and `direct`. The last
+// needs no dy, because z's cotangent is linear in g and x. Below, sums run over the n rows, ' is a
+// transpose, and * scales each channel.
+//
+//   r = 1 / sqrt(var + epsilon)    a = scale r
+//   P = x' g    G = x' x    s = sum(x)    direct = (g * a) W'
+//
+//   dbias  = sum(g)                             c0 = a dbias / n
+//   dscale = r (diagonal(W' P) - mean dbias)    c1 = a r dscale / n
+//
+//   dW = P * a - s c0' - (G W - s mean') * c1
+//   dx = direct - x (W * c1) W' - W (c0 - c1 mean)
+//
+// An x of large mean is shifted towards zero first, so that P and G do not cancel.
 #pragma once
 
 #include <cstdint>
