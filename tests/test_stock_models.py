@@ -259,3 +259,15 @@ def test_keras_masks_still_reach_the_loss():
 def test_keras_fuse_needs_a_model():
     with pytest.raises(TypeError, match=r"keras\.Model"):
         bn.keras.fuse(len)
+
+
+def test_the_report_tells_unnamed_norms_apart_by_the_lines_that_call_them():
+    def forward(first, second, x):
+        y = nnx.relu(first(x))
+        return nnx.relu(second(y))
+
+    norms = [nnx.BatchNorm(3, rngs=nnx.Rngs(0)) for _ in range(2)]
+    report = jax_cudnn_bn.nnx.fuse(forward).report(*norms, X)
+    lines = [f"{__file__}:{forward.__code__.co_firstlineno + offset}:" for offset in (1, 2)]
+    for call, line in zip(report.calls, lines, strict=True):
+        assert str(call).startswith(line)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pathlib
+import sys
 from typing import Any
 
 import jax
@@ -21,6 +22,9 @@ from jax_cudnn_bn._spec.problem import Problem
 
 # A report should point at the user's call, not at this package's insides.
 source_info_util.register_exclusion(f"{pathlib.Path(__file__).parents[1]}{os.sep}")
+# Nor at a framework's. Excluding those in the same way would change JAX's own messages.
+_FRAMEWORKS = ("flax", "equinox", "haiku", "keras")
+_MOST_FRAMES = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,5 +100,15 @@ class Finding:
 
 
 def _entry(eqn: JaxprEqn, shape: tuple[int, ...], reason: str | None) -> FusedCall:
-    source = eqn.source_info
-    return FusedCall(str(source.name_stack), source_info_util.summarize(source), shape, (), reason)
+    return FusedCall(str(eqn.source_info.name_stack), _caller(eqn), shape, (), reason)
+
+
+def _caller(eqn: JaxprEqn) -> str:
+    """The innermost line of the user's own code, which tells apart norms that have no name."""
+    frames = source_info_util.summarize(eqn.source_info, _MOST_FRAMES).split("\n")[::-1]
+    folders = tuple(
+        f"{folder}{os.sep}"
+        for name in _FRAMEWORKS
+        for folder in getattr(sys.modules.get(name), "__path__", ())
+    )
+    return next((frame for frame in frames if not frame.startswith(folders)), frames[0])
