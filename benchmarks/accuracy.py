@@ -76,7 +76,7 @@ def contenders() -> dict[str, Norm]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=pathlib.Path, help="also write the figures to this file")
-    published.add_option(parser)
+    published.add_options(parser)
     options = parser.parse_args(argv)
     norms, rows = contenders(), []
     for label, x, names in inputs():

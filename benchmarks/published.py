@@ -54,14 +54,11 @@ PATTERNS = Table("patterns.csv", ("pattern", "layer"), ("without_us", "speed"))
 ACCURACY = Table("accuracy.csv", ("input", "result"), ("cuda", "xla", "cudnn", "Flax"))
 
 
-def add_option(parser: argparse._ActionsContainer) -> None:
-    parser.add_argument(
+def add_options(parser: argparse.ArgumentParser, toy_option: str = "", toy_help: str = "") -> None:
+    """Adds `--publish`, and any option for a toy run, which must not be published."""
+    either = parser.add_mutually_exclusive_group()
+    if toy_option:
+        either.add_argument(toy_option, action="store_true", help=toy_help)
+    either.add_argument(
         "--publish", metavar="COMMIT", help="write to benchmarks/results, as measuring this commit"
     )
-
-
-def add_options(parser: argparse.ArgumentParser, toy_option: str, toy_help: str) -> None:
-    """Adds `--publish`, and the option for a toy run, which must not be published."""
-    either = parser.add_mutually_exclusive_group()
-    either.add_argument(toy_option, action="store_true", help=toy_help)
-    add_option(either)
