@@ -4,6 +4,7 @@ Arrays keep their rank and may differ in type. Activation-sized results come bac
 statistics' type, for the caller to round.
 """
 
+import functools
 import math
 
 import jax
@@ -23,7 +24,7 @@ _PIVOT_FRACTION = 16
 _SMALLEST_SAMPLED_CHANNEL = 4096
 # By the same argument, these lose at most seven bits, and four to a lone outlier.
 _FEW_ROWS = 8
-_MOST_ROWS_FOR_ONE_PASS = 1024
+_MOST_ROWS_OF_SMALL_BATCH = 1024
 
 
 def absence(target: Target) -> str | None:
@@ -127,11 +128,11 @@ def activated_input(problem: Problem, x: jax.Array, input_bias: jax.Array) -> ja
     return problem.norm.input_activation(shifted(problem, x, input_bias))
 
 
-def has_one_pass_moments(problem: Problem) -> bool:
-    """Whether the moments are sums over a dense layer's batch, with no pass to find a pivot."""
+def is_small_dense_batch(problem: Problem) -> bool:
+    """Whether the sums are so short that the number of XLA's kernels decides their time."""
     is_plain = problem.mask_shape is None and not problem.partitioned
     rows = problem.rows if is_plain and len(problem.reduced_axes) == 1 else None
-    return isinstance(rows, int) and 0 < rows <= _MOST_ROWS_FOR_ONE_PASS
+    return isinstance(rows, int) and 0 < rows <= _MOST_ROWS_OF_SMALL_BATCH
 
 
 def inverse_deviation(problem: Problem, var: jax.Array) -> jax.Array:
@@ -145,7 +146,7 @@ def _moments(problem: Problem, arrays: Arrays) -> Arrays:
         sample = _sample(problem, x)
         pivot = (
             _mean_of_a_few(problem, x)
-            if has_one_pass_moments(problem)
+            if is_small_dense_batch(problem)
             else _pivot(problem, sample, None, _channel_size(problem, sample))
         )
     else:
@@ -170,9 +171,8 @@ def _gradient_sums(problem: Problem, arrays: Arrays) -> Arrays:
         problem, arrays, _ = _at_winners(problem, arrays)
     dz = pull_back(problem, arrays)
     cotangent = along_branch(arrays, dz)
-    dscale = _sum(problem, cotangent * _centred(problem, arrays))
-    dscale *= inverse_deviation(problem, arrays["var"])
-    sums = {"dscale": dscale, "dbias": _sum(problem, cotangent)}
+    dbias, dscale = _both_sums(problem, cotangent, cotangent * _centred(problem, arrays))
+    sums = {"dscale": dscale * inverse_deviation(problem, arrays["var"]), "dbias": dbias}
     return sums | {"dresidual": dz} if problem.norm.has_residual else sums
 
 
@@ -229,6 +229,20 @@ def _spread(problem: Problem, per_channel: jax.Array) -> jax.Array:
 
 def _sum(problem: Problem, values: jax.Array) -> jax.Array:
     return jnp.sum(values, problem.reduced_axes)
+
+
+def _both_sums(problem: Problem, a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def apart() -> tuple[jax.Array, jax.Array]:
+        return _sum(problem, a), _sum(problem, b)
+
+    def together() -> tuple[jax.Array, jax.Array]:
+        zero, add = jnp.zeros((), a.dtype), functools.partial(jax.tree.map, lax.add)
+        return lax.reduce((a, b), (zero, zero), add, problem.reduced_axes)
+
+    if not is_small_dense_batch(problem):
+        return apart()
+    # One reduction saves a GPU a kernel, but takes a CPU several times as long.
+    return lax.platform_dependent(cuda=together, default=apart)
 
 
 def _masked(values: jax.Array, mask: jax.Array | None) -> jax.Array:

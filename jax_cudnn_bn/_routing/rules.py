@@ -59,7 +59,7 @@ def _why_xla_is_faster(pass_: Pass, problem: Problem) -> str | None:
     """The `auto` rule: our kernels run every pass that they accept, except for these."""
     reader = problem.neighbours.reader
     if pass_ == "moments":
-        is_small = reader == "unknown" and xla.has_one_pass_moments(problem)
+        is_small = reader == "unknown" and xla.is_small_dense_batch(problem)
         return (
             "on so small a batch, XLA's sums beside its other work are faster" if is_small else None
         )
