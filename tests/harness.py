@@ -88,6 +88,11 @@ def lowered_for_cuda(function, *args):
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+def take_cuda_branches(monkeypatch):
+    """From here on, every device traces what `platform_dependent` keeps for NVIDIA GPUs."""
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cuda, default: cuda(*args))
+
+
 def assert_close(actual, expected, tolerance=2e-5):
     """Each leaf is within `tolerance` of the largest magnitude in its expected counterpart."""
     pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)

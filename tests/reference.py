@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_bn as bn
 
@@ -34,6 +35,12 @@ def ours(x, scale, bias, residual, *, activation="relu", **options):
         x, scale, bias, residual=residual, activation=activation, **options
     )
     return y, batch.mean, batch.var
+
+
+def over_rows(norm, mesh, check_vma, axes="data", **options):
+    rows = P(axes)
+    specs = {"in_specs": (rows, P(), P(), rows), "out_specs": (rows, P(), P())}
+    return jax.shard_map(norm, mesh=mesh, check_vma=check_vma, **specs, **options)
 
 
 def loss_of(norm):

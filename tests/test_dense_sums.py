@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests import harness
-from tests.reference import operands, ours, plain, step
+from tests.reference import operands, ours, over_rows, plain, step
 
 ARGS = operands((24, 16))
 ON_XLA = functools.partial(ours, implementation="xla")
@@ -27,7 +27,7 @@ def mesh_of(axis_type):
 @pytest.fixture
 def check(monkeypatch):
     """Runs the GPU's branch on any device, and compares it with plain JAX."""
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cuda, default: cuda())
+    harness.take_cuda_branches(monkeypatch)
     jax.clear_caches()
 
     def check(transform, args=ARGS):
@@ -64,10 +64,8 @@ def test_an_ensemble(check):
 
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_statistics_that_span_devices(check, check_vma):
-    rows = P("data")
-    specs = {"in_specs": (rows, P(), P(), rows), "out_specs": (rows, P(), P())}
-    mapped = jax.shard_map(mesh=mesh_of(AxisType.Auto), check_vma=check_vma, **specs)
-    check(lambda norm: mapped(functools.partial(norm, axis_name="data")))
+    mesh = mesh_of(AxisType.Auto)
+    check(lambda norm: over_rows(functools.partial(norm, axis_name="data"), mesh, check_vma))
 
 
 def test_explicitly_sharded_rows(check):

@@ -67,7 +67,7 @@ def test_a_pool_beside_a_skip_connection_keeps_only_its_choices(any_layer_pays, 
     for wrap, scatters in (bn.fuse, False), (lambda f: f, True):
         text = harness.lowered_for_cuda(with_gradients(wrap(model.apply)), variables_of(model), X)
         assert ("scatter" in text) == scatters
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cuda, default: cuda(*args))
+    harness.take_cuda_branches(monkeypatch)
     check(model, "fold + bias + leaky_relu")
 
 

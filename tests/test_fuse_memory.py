@@ -122,7 +122,7 @@ def test_a_pool_beside_a_skip_connection_keeps_only_its_choices(window, monkeypa
     assert "scatter" in harness.lowered_for_cuda(with_gradients(function), X)
     assert "scatter" not in harness.lowered_for_cuda(with_gradients(bn.fuse(function)), X)
 
-    monkeypatch.setattr(lax, "platform_dependent", lambda *args, cuda, default: cuda(*args))
+    harness.take_cuda_branches(monkeypatch)
     # Rounding makes ties, which the first element of a window must win.
     for x in (X, X.round()):
         assert_same(*(jax.jit(with_gradients(f))(x) for f in (bn.fuse(function), function)), 1e-4)

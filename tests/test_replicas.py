@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_bn as bn
 from tests import harness
-from tests.reference import operands, ours, plain, step
+from tests.reference import operands, ours, over_rows, plain, step
 
 ARGS = operands((8, 6, 16))
 PAIRS = [[0, 2], [1, 3]]
@@ -21,12 +21,6 @@ each_check_vma = pytest.mark.parametrize("check_vma", [True, False])
 @pytest.fixture
 def mesh(host_kernels):
     return jax.make_mesh((4, 1), ("data", "one"), (AxisType.Auto,) * 2, devices=host_kernels)
-
-
-def over_rows(norm, mesh, check_vma, axes="data", **options):
-    rows = P(axes)
-    specs = {"in_specs": (rows, P(), P(), rows), "out_specs": (rows, P(), P())}
-    return jax.shard_map(norm, mesh=mesh, check_vma=check_vma, **specs, **options)
 
 
 def synchronised(axis_name="data", **options):
