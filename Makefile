@@ -43,7 +43,7 @@ format: .venv/ready
 
 wheel: $(TOOLCHAIN)/ready
 	rm -rf build/wheel
-	CUDAARCHS=portable CUDACXX=$(TOOLCHAIN)/bin/nvcc $(CONDA) run -p $(TOOLCHAIN) \
+	CUDAARCHS=$${CUDAARCHS:-portable} CUDACXX=$(TOOLCHAIN)/bin/nvcc $(CONDA) run -p $(TOOLCHAIN) \
 	  python -m pip wheel . --no-deps --wheel-dir build/wheel -C cmake.define.MANYLINUX=ON
 	$(CONDA) run -p $(TOOLCHAIN) auditwheel repair build/wheel/*.whl --wheel-dir dist \
 	  --plat manylinux_2_28_$(shell uname -m) --only-plat

@@ -18,7 +18,6 @@ import numpy as np
 import jax_cudnn_bn as bn
 from benchmarks import published, timing
 from benchmarks.ops.report import table
-from tests import oracle
 
 SHAPE = (32, 16, 16, 16)
 Norm = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
@@ -60,6 +59,17 @@ def step(norm: Norm, x: jax.Array, dy: jax.Array) -> dict[str, jax.Array]:
     return dict(zip(("y", "var", "dx", "dscale"), (y, var, *pullback(dy)), strict=True))
 
 
+def in_float64(x: np.ndarray, dy: np.ndarray) -> dict[str, np.ndarray]:
+    x, dy = x.astype(np.float64), dy.astype(np.float64)
+    mean = functools.partial(np.mean, axis=(0, 1, 2))
+    centred = x - x[0, 0, 0]  # Exact for a constant channel.
+    centred -= mean(centred)
+    var = mean(centred**2)
+    y = centred / np.sqrt(var + 1e-5)
+    dx = (dy - mean(dy) - y * mean(dy * y)) / np.sqrt(var + 1e-5)
+    return {"y": y, "var": var, "dx": dx, "dscale": (dy * y).sum((0, 1, 2))}
+
+
 def error(actual: Any, expected: np.ndarray) -> float:
     """Relative, in the L2 norm; where the right result is zero, the largest magnitude."""
     gap = np.asarray(actual, np.float64) - expected
@@ -81,7 +91,7 @@ def main(argv: list[str] | None = None) -> None:
     norms, rows = contenders(), []
     for label, x, names in inputs():
         dy = np.random.default_rng(1).normal(size=SHAPE).astype(x.dtype)
-        expected, _ = oracle.batch_norm({"x": x}, {"y": dy})
+        expected = in_float64(x, dy)
         results = {key: step(norm, x, dy) for key, norm in norms.items()}
         for name in names:
             errors = {key: error(result[name], expected[name]) for key, result in results.items()}

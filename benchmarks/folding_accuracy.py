@@ -1,4 +1,4 @@
-"""Compares a pretrained ResNet-50's errors with every norm folded and with none, against float64.
+"""Compares a pretrained ResNet-50's errors with its norms folded and without, against float64.
 
 The model, the photographs and their credits are those of `examples/finetune_resnet.py`.
 
@@ -8,7 +8,6 @@ The model, the photographs and their credits are those of `examples/finetune_res
 import argparse
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,6 @@ import jax_cudnn_bn as bn
 from benchmarks.accuracy import error
 from benchmarks.ops.report import table
 from examples import finetune_resnet as example
-from jax_cudnn_bn._routing import fold_rule
 
 
 def results(apply: Callable[..., Any], variables: Any, images: np.ndarray) -> dict[str, np.ndarray]:
@@ -47,13 +45,12 @@ def main() -> None:
         wide = jax.tree.map(np.float64, (variables, images))
         exact = results(example.ResNet(dtype=jnp.float64).apply, *wide)
     rows, worst = [], 0.0
-    for dtype in "bfloat16", "float16", "float32":
+    for dtype in "bfloat16", "float32":
         apply = example.ResNet(dtype=dtype).apply
-        with mock.patch.object(fold_rule, "refusal", return_value=None):
-            if not all(
-                "fold" in call.before for call in bn.fuse(apply).report(variables, images).calls
-            ):
-                raise SystemExit("A norm is not folded.")
+        with bn.config.override(fuse="always"):
+            _, *later = bn.fuse(apply).report(variables, images).calls
+            if not all("fold" in call.before for call in later):
+                raise SystemExit("A norm after the first is not folded.")
             both = [results(function, variables, images) for function in (apply, bn.fuse(apply))]
         pairs = [[error(found[name], exact[name]) for found in both] for name in exact]
         rows.append([dtype, *(f"{stock:.1e} / {folded:.1e}" for stock, folded in pairs)])

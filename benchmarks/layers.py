@@ -1,6 +1,6 @@
 """Times a layer with its norm, forward plus backward, with and without `fuse`'s pattern for it.
 
-These are the measurements behind the rules in `jax_cudnn_bn/_routing/`, which are lifted here.
+These are the measurements behind the rules for when each pays, which are lifted here.
 
     python -m benchmarks.layers linear stem fold
 """
@@ -10,7 +10,6 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,6 @@ from jax import lax
 import jax_cudnn_bn as bn
 from benchmarks import published, timing
 from benchmarks.ops.report import table
-from jax_cudnn_bn._routing import convolution_rules, fold_rule, linear_rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +71,6 @@ FOLDED = [
     Layer(7, 512, 512, window=3),
     Layer(56, 64, 64, window=3, batch=4),
     Layer(56, 64, 64, window=3, dtype="float32"),
-    Layer(56, 64, 256, residual=True, dtype="float16"),
     Layer(56, 144, 24, None),
     Layer(56, 24, 144, "relu6"),
     Layer(56, 24, 144, "silu"),
@@ -145,11 +142,7 @@ def step(layer: Layer, disable: tuple[str, ...], arrays: dict[str, jax.Array]) -
 
 def measure(pattern: str, layers: list[Layer]) -> list[list[str]]:
     programs: dict[Any, Callable[[], Any]] = {}
-    with (
-        mock.patch.object(linear_rule, "_why_it_does_not_pay", return_value=None),
-        mock.patch.object(fold_rule, "refusal", return_value=None),
-        mock.patch.object(convolution_rules, "stem_refusal", return_value=None),
-    ):
+    with bn.config.override(fuse="always"):
         for layer in layers:
             make = jax.jit(functools.partial(operands, layer)).lower()
             programs[layer, "data"] = make.compile

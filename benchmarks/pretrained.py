@@ -12,7 +12,6 @@ import functools
 import pathlib
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -25,7 +24,6 @@ from sklearn.datasets import load_sample_images
 import jax_cudnn_bn as bn
 from benchmarks.accuracy import error
 from benchmarks.ops.report import table
-from jax_cudnn_bn._routing import linear_rule
 from jax_cudnn_bn.linen import BatchNorm
 
 Arrays = dict[str, jax.Array]
@@ -126,7 +124,7 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
     weights = {name: a.astype(jnp.float32) for name, a in load_file(arguments.weights).items()}
     cotangents, units = units_of(weights, photographs(arguments.batch, arguments.side))
-    with mock.patch.object(linear_rule, "_why_it_does_not_pay", return_value=None):
+    with bn.config.override(fuse="always"):
         found = {n: errors(units[n], cotangents[n].astype(jnp.bfloat16)) for n in units}
     rows = [[n, *(f"{a:.1e} / {b:.1e}" for a, b in pairs.values())] for n, pairs in found.items()]
     print(table(["Flax / fused", *RESULTS], rows))

@@ -11,7 +11,7 @@ from jax_cudnn_bn._api import (
 from jax_cudnn_bn._explain import Plan, explain
 from jax_cudnn_bn._export import export_safety_checks
 from jax_cudnn_bn._fuse import FusedCall, FusionReport, fuse
-from jax_cudnn_bn._routing.rules import UnsupportedError
+from jax_cudnn_bn._kernels.route import UnsupportedError
 from jax_cudnn_bn._version import __version__
 
 __all__ = [

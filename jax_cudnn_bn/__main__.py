@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 import jax_cudnn_bn as bn
-from jax_cudnn_bn._backends import BACKENDS, cards, extension
-from jax_cudnn_bn._routing.route import target_of
+from jax_cudnn_bn._kernels import cards, extension
+from jax_cudnn_bn._kernels.route import target_of
+from jax_cudnn_bn._kernels.table import BACKENDS
 
 _PACKAGES: tuple[str, ...] = ("jax-cudnn-bn", "jax", "jaxlib", "flax", "equinox")
 _PACKAGES += ("jax-cuda12-plugin", "jax-cuda13-plugin")
@@ -85,7 +86,7 @@ def main() -> int:
     _print("Devices", {str(device): device.device_kind for device in devices})
     _print("Settings", {name: str(value) for name, value in vars(settings).items()})
     _print("Native code", _extension_state())
-    states = {backend: _backend_state(backend) for backend in BACKENDS}
+    states = {backend: _backend_state(backend) for backend in sorted(BACKENDS)}
     _print("Backends", {backend: state for backend, (state, _) in states.items()})
     return 0 if all(sound for _, sound in states.values()) else 1
 

@@ -9,11 +9,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_cudnn_bn import _arguments
 from jax_cudnn_bn._arguments import Axis, AxisIndexGroups, AxisName
-from jax_cudnn_bn._primitives import norm, placement
-from jax_cudnn_bn._primitives.frozen import formula, is_left_to_xla, keeps_primitive
-from jax_cudnn_bn._spec.activations import ActivationLike
-from jax_cudnn_bn._spec.operands import STATS, Arrays, only
-from jax_cudnn_bn._spec.problem import Problem
+from jax_cudnn_bn._kernels.route import is_left_to_xla
+from jax_cudnn_bn._ops.activations import ActivationLike
+from jax_cudnn_bn._ops.operands import STATS, Arrays, only
+from jax_cudnn_bn._ops.problem import Problem
+from jax_cudnn_bn._primitives import placement, stages
+from jax_cudnn_bn._primitives.frozen import formula, keeps_primitive
 
 
 @jax.tree_util.register_dataclass
@@ -40,32 +41,32 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def _run(operation: norm.Operation, given: dict[str, Any], **options: Any) -> Arrays:
+def _run(primitive: stages.StagePrimitive, given: dict[str, Any], **options: Any) -> Arrays:
     options["activation"], after = _arguments.split_activation(options.get("activation"))
     arrays, call = _arguments.prepare(given, **options)
     # Where no kernel runs, a primitive of ours would only stand in other tools' way.
     is_plain = is_left_to_xla(Problem.of(call, arrays)) and not keeps_primitive.value
-    run = formula if is_plain else operation
+    run = formula if is_plain else primitive
     if after is None:
         return run(arrays, call)
-    results = run(arrays, call.with_neighbours(reader="unknown"))
+    results = run(arrays, call.with_surroundings(reader="unknown"))
     return results | {"y": after(results["y"])}
 
 
 def train(given: dict[str, Any], **options: Any) -> tuple[jax.Array, Moments]:
-    """`batch_norm_training` for the layers, which may also say what its neighbours are."""
-    results = _run(norm.training, given, **options)
+    """`batch_norm_training` for the layers, which may also say what surrounds it."""
+    results = _run(stages.training, given, **options)
     return results["y"], Moments(**only(results, *STATS))
 
 
 def infer(given: dict[str, Any], *, frozen: bool = True, **options: Any) -> jax.Array:
     """`batch_norm_inference` for the layers. Statistics that come from x are not `frozen`."""
-    return _run(norm.inference, given, frozen=frozen, **options)["y"]
+    return _run(stages.inference, given, frozen=frozen, **options)["y"]
 
 
 def measure(given: dict[str, Any], **options: Any) -> Moments:
     """`moments` for the layers."""
-    return Moments(**norm.moments(*_arguments.prepare(given, **options)))
+    return Moments(**stages.OF_STAGE["moments"](*_arguments.prepare(given, **options)))
 
 
 def batch_norm_training(

@@ -13,12 +13,12 @@ from jax import lax
 from jax.extend.core import InconclusiveDimensionOperation
 
 from jax_cudnn_bn import _compat, config
+from jax_cudnn_bn._ops import activations
+from jax_cudnn_bn._ops.activations import Activation, Function
+from jax_cudnn_bn._ops.call import Call, Norm, Replicas, Surroundings
+from jax_cudnn_bn._ops.operands import Arrays
+from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._primitives.placement import placed_like_x
-from jax_cudnn_bn._spec import activations
-from jax_cudnn_bn._spec.activations import Activation, Function
-from jax_cudnn_bn._spec.call import Call, Neighbours, Norm, Replicas
-from jax_cudnn_bn._spec.operands import Arrays
-from jax_cudnn_bn._spec.problem import Problem
 
 Axis = int | Sequence[int] | None
 AxisName = Hashable | Sequence[Hashable] | None
@@ -40,7 +40,7 @@ def prepare(
     implementation: str | None = None,
     mode: str | None = None,
     frozen: bool = False,
-    neighbours: Neighbours | None = None,
+    surroundings: Surroundings | None = None,
 ) -> tuple[Arrays, Call]:
     """`given` holds the array arguments by name."""
     x = as_array("x", given["x"])
@@ -57,7 +57,7 @@ def prepare(
         replicas=Replicas(names, _index_groups(axis_index_groups, names)),
         frozen=frozen,
     )
-    call = Call(norm, settings, neighbours or Neighbours())
+    call = Call(norm, settings, surroundings or Surroundings())
     problem = Problem.of(call, {"x": x})
     arrays = {"x": x}
     for name in ("scale", "bias", "mean", "var"):

@@ -4,16 +4,13 @@ import contextlib
 import dataclasses
 import inspect
 import math
-import numbers
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives, unmapped_aval
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, primitives, unmapped_aval
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
@@ -44,12 +41,17 @@ def _private(name: str) -> Any:
 
 _apply_primitive = _private("jax._src.dispatch:apply_primitive")
 _backends_have_started = _private("jax._src.xla_bridge:backends_are_initialized")
+_batching = _private("jax._src.interpreters.batching")
+_core = _private("jax._src.core")
 _check_vma = _private("jax._src.config:_check_vma")
 _NamedAxisEffect = _private("jax._src.core:NamedAxisEffect")
 _primitives_given_devices = _private("jax._src.dispatch:prim_requires_devices_during_lowering")
 _trace_context = _private("jax._src.core:trace_ctx")
 
-_LOWERING_STATE = {
+_FIELDS = {
+    "core": ("TraceTag", "add_explicit_mesh_axis_names", "add_spmd_axis_names", "get_axis_env"),
+    "interpreters.batching": ("BatchTrace", "BatchTracer"),
+    "interpreters.partial_eval:JaxprStackFrame": ("get_eqns",),
     "interpreters.mlir:LoweringParameters": ("for_export",),
     "interpreters.mlir:LoweringRuleContext": ("module_context", "platforms", "replace"),
     "interpreters.mlir:ModuleContext": (
@@ -61,7 +63,7 @@ _LOWERING_STATE = {
     "sharding_impls:ShardingContext": ("abstract_mesh", "device_assignment", "num_devices"),
     "sharding_impls:SPMDAxisContext": ("manual_axes", "mesh"),
 }
-for _name, _fields in _LOWERING_STATE.items():
+for _name, _fields in _FIELDS.items():
     if _class := _private(f"jax._src.{_name}"):
         _present = {*dir(_class), *inspect.get_annotations(_class)}
         faults += [f"{_class.__name__}.{field}" for field in _fields if field not in _present]
@@ -94,6 +96,39 @@ def batched(aval: Any, axis_data: Any) -> Any:
 def in_precision_of_types(*avals: Any) -> contextlib.AbstractContextManager[Any]:
     is_wide = any(getattr(aval, "dtype", None) in _WIDE_TYPES for aval in avals)
     return jax.enable_x64(True) if is_wide else contextlib.nullcontext()
+
+
+# vmap
+
+
+def mapped(
+    axis_data: Any, function: Callable[[Any], Any], arrays: dict[str, Any], dims: dict[str, int]
+) -> tuple[dict[str, Any], dict[str, int]]:
+    """Runs a function under a vmap that is in progress. Results are mapped only if they must be."""
+    trace = _batching.BatchTrace(_trace_context.trace, _core.TraceTag(), axis_data)
+    with (
+        _core.set_current_trace(trace),
+        _core.extend_axis_env_nd([(axis_data.name, axis_data.size)]),
+        _core.add_spmd_axis_names(axis_data.spmd_name),
+        _core.add_explicit_mesh_axis_names(axis_data.explicit_mesh_axis),
+    ):
+        tracers = {name: _batching.BatchTracer(trace, arrays[name], dims[name]) for name in dims}
+        found = {name: trace.to_batch_info(a) for name, a in function(arrays | tracers).items()}
+    dims = {name: dim for name, (_, dim) in found.items() if dim is not None}
+    return {name: array for name, (array, _) in found.items()}, dims
+
+
+def enclosing_vmaps() -> dict[Any, Any]:
+    """How many examples each has on one device. Beyond a `jit`, only the named ones are known."""
+    mesh, trace = jax.sharding.get_abstract_mesh(), _trace_context.trace
+    sizes = {n: size for n, size in _core.get_axis_env().axis_sizes.items() if n not in mesh.shape}
+    while trace is not None and not hasattr(trace, "frame"):
+        if isinstance(trace, _batching.BatchTrace):
+            axis = trace.axis_data
+            devices = math.prod(mesh.shape.get(name, 1) for name in axis.explicit_mesh_axis or ())
+            sizes[axis.name if axis.name in sizes else trace] = axis.size // devices
+        trace = getattr(trace, "parent_trace", None)
+    return sizes
 
 
 # Lowering
@@ -216,15 +251,22 @@ def in_scope_of(eqn: JaxprEqn, action: Callable[[], T]) -> T:
     return results[0]
 
 
-def function_name(custom_jvp: JaxprEqn) -> str:
-    return custom_jvp.params["call_jaxpr"].jaxpr.debug_info.func_name
+def custom_jvp_body(eqn: JaxprEqn) -> Any:
+    """The closed jaxpr of a function that has a `custom_jvp`, or None for any other equation."""
+    if eqn.primitive is primitives.custom_jvp_call_p:
+        return closed(eqn.params["call_jaxpr"])
+    operation = eqn.params.get("_prim")  # Under `jax_custom_jvp3`.
+    is_custom = type(operation).__name__ == "CustomJVPTraced"
+    return closed(operation.traced.jaxpr) if is_custom else None  # type: ignore[union-attr]
 
 
-def custom_jvp_rule(eqn: JaxprEqn) -> tuple[Any, Sequence[Any]]:
-    """Traces the rule. Returns a jaxpr from operands and tangents, and its constants."""
-    with context_of(eqn):
-        jaxpr, constants, _ = eqn.params["jvp_jaxpr_fun"].call_wrapped(*[False] * len(eqn.invars))
-    return jaxpr, constants
+def function_name(body: Any) -> str:
+    return body.jaxpr.debug_info.func_name
+
+
+def bind(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
 
 
 def is_plain_call(eqn: JaxprEqn) -> bool:
@@ -246,23 +288,30 @@ def is_plain_call(eqn: JaxprEqn) -> bool:
 # Nested jaxprs
 
 
-def _remat3(eqn: JaxprEqn) -> Any:
-    """Under `jax_remat3`, a checkpoint's parameters are those of an object."""
+def _object_with_body(eqn: JaxprEqn) -> Any:
+    """Under `jax_remat3` and `jax_scan3`, these equations' parameters are those of an object."""
     operation = eqn.params.get("_prim")
-    return operation if type(operation).__name__ == "RematTraced" else None
+    return operation if type(operation).__name__ in ("RematTraced", "Scan3") else None
 
 
 def _params(eqn: JaxprEqn) -> dict[str, Any]:
-    return (_remat3(eqn) or eqn).params
+    return (_object_with_body(eqn) or eqn).params
 
 
 def _with_params(eqn: JaxprEqn, params: dict[str, Any]) -> JaxprEqn:
-    operation = _remat3(eqn)
+    operation = _object_with_body(eqn)
     return eqn.replace(params={"_prim": type(operation)(**params)} if operation else params)
 
 
 def is_checkpoint(eqn: JaxprEqn) -> bool:
-    return eqn.primitive is primitives.remat_p or _remat3(eqn) is not None
+    is_newer = type(_object_with_body(eqn)).__name__ == "RematTraced"
+    return is_newer or eqn.primitive is primitives.remat_p
+
+
+def is_control_flow(eqn: JaxprEqn) -> bool:
+    """Whether its bodies are ordinary code, unlike a Pallas kernel's or a custom derivative's."""
+    names = "jit", "scan", "while", "cond", "shard_map", "closed_call"
+    return eqn.primitive.name in names or is_checkpoint(eqn) or bool(_object_with_body(eqn))
 
 
 def closed(body: Any) -> Any:
@@ -274,6 +323,12 @@ def in_form_of(body: Any, jaxpr: Any) -> Any:
     return jaxpr if getattr(body, "jaxpr", body) is body else ClosedJaxpr(jaxpr, body.consts)
 
 
+def with_equations(jaxpr: Any, eqns: list[JaxprEqn], outputs: list[Any]) -> Any:
+    """JAX lowers its newer kind of primitive only in a jaxpr that says it has one."""
+    is_high = any("_prim" in e.params or any(closed(b).is_high for b in bodies(e)) for e in eqns)
+    return jaxpr.replace(eqns=eqns, outvars=outputs, is_high=is_high or jaxpr.is_high)
+
+
 def body_of_call(eqn: JaxprEqn) -> Any:
     """The closed jaxpr of a `jit` or a checkpoint."""
     return closed(_params(eqn)["jaxpr"])
@@ -281,7 +336,7 @@ def body_of_call(eqn: JaxprEqn) -> Any:
 
 def bodies(eqn: JaxprEqn) -> list[Any]:
     values = (p for v in _params(eqn).values() for p in (v if type(v) is tuple else [v]))
-    return [value for value in values if isinstance(value, Jaxpr | ClosedJaxpr)]
+    return [value for value in values if isinstance(value, (Jaxpr, ClosedJaxpr))]
 
 
 def map_bodies(eqn: JaxprEqn, function: Callable[[Any], Any]) -> JaxprEqn:
@@ -313,46 +368,18 @@ def with_checkpoint_body(
 # Tracing
 
 
-def is_own_tracer(value: Any) -> bool:
-    """Whether a value belongs to the trace that is current."""
-    return isinstance(value, jax.core.Tracer) and value._trace is _trace_context.trace
+def current_trace() -> Any:
+    return _trace_context.trace
 
 
-def evaluate(jaxpr: Any, constants: Sequence[Any]) -> list[Any]:
-    """`jax.core.eval_jaxpr`, with each equation in the precision that it was traced in.
-
-    Tracing turns a constant `jax.Array` into a NumPy one. A custom derivative rule is Python code
-    that can tell, so whatever may hold one gets a `jax.Array` again.
-    """
-    values = dict(zip(jaxpr.constvars, constants, strict=True))
-    # Outside `jit`, a value that is kept holds its memory.
-    uses = [(atom, eqn) for eqn in jaxpr.eqns for atom in eqn.invars]
-    uses += [(atom, None) for atom in jaxpr.outvars]
-    last_readers = {id(atom): eqn for atom, eqn in uses}
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
-
-    for eqn in jaxpr.eqns:
-        operands, source = list(map(read, eqn.invars)), eqn.source_info
-        names = source_info_util.current_name_stack() + source.name_stack
-        with source_info_util.user_context(source.traceback, name_stack=names), context_of(eqn):
-            if bodies(eqn):
-                operands = list(map(_as_jax_array, operands))
-            results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-        results = results if eqn.primitive.multiple_results else [results]
-        values.update(zip(eqn.outvars, results, strict=True))
-        for atom in eqn.invars:
-            if last_readers[id(atom)] is eqn and not isinstance(atom, Literal):
-                values.pop(atom, None)
-    return list(map(read, jaxpr.outvars))
+def trace_of(tracer: Any) -> Any:
+    return tracer._trace
 
 
-def _as_jax_array(value: Any) -> Any:
-    if not isinstance(value, np.ndarray | numbers.Number):
-        return value
-    # A constant may become an argument of the whole program, which cannot be on a manual mesh.
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        return jax.device_put(value)
-    with jax.ensure_compile_time_eval():
-        return jnp.asarray(value)
+def equations_so_far(trace: Any) -> list[JaxprEqn]:
+    return trace.frame.get_eqns()
+
+
+def is_machinery(value: Any) -> bool:
+    """Whether it is a part of JAX's tracing, through which every tracer can be reached."""
+    return isinstance(value, _core.Trace | _core.AbstractValue | Jaxpr | ClosedJaxpr)

@@ -1,4 +1,4 @@
-"""Says which backend would run each pass of a call, without running it."""
+"""Says which backend would run each stage of a call, without running it."""
 
 import dataclasses
 from typing import Any
@@ -6,21 +6,20 @@ from typing import Any
 import jax
 
 from jax_cudnn_bn import _arguments, _layers, config
-from jax_cudnn_bn._backends.cudnn_request import training_request
-from jax_cudnn_bn._backends.interface import Target
-from jax_cudnn_bn._routing.layout import Handover, axis_order
-from jax_cudnn_bn._routing.route import Site, Step
-from jax_cudnn_bn._routing.rules import Choice, UnsupportedError
+from jax_cudnn_bn._kernels.cudnn_request import training_request
+from jax_cudnn_bn._kernels.family import Site
+from jax_cudnn_bn._kernels.layout import Handover, axis_order
+from jax_cudnn_bn._kernels.route import Choice, Step, UnsupportedError
+from jax_cudnn_bn._kernels.table import BACKENDS
+from jax_cudnn_bn._ops.call import Replicas, Stage
+from jax_cudnn_bn._ops.operands import only
+from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._running import preview
-from jax_cudnn_bn._spec.call import Pass, Replicas
-from jax_cudnn_bn._spec.operands import only
-from jax_cudnn_bn._spec.problem import Problem
 
 _ARRAYS = ("scale", "bias", "mean", "var", "residual", "mask")
 _ARGUMENTS = ("axis", "layout", "epsilon", "activation", "dtype", "implementation", "mode")
 _REPLICAS = ("axis_name", "axis_index_groups")
-_SETTINGS = ("kernel_layout", "autotune", "workspace_limit", "forward_mode")
-_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+_SETTINGS = ("kernel_layout", "autotune", "workspace_limit", "forward_mode", "fuse")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Plan:
     """
 
     subject: str
-    passes: dict[Pass, Choice]
+    passes: dict[Stage, Choice]
     notes: tuple[str, ...]
     error: str | None = None
 
@@ -43,8 +42,8 @@ class Plan:
 
     def __str__(self) -> str:
         lines = [self.subject]
-        for pass_, choice in self.passes.items():
-            lines.append(f"  {pass_}: {choice.backend}")
+        for stage, choice in self.passes.items():
+            lines.append(f"  {stage}: {choice.backend}")
             lines += [f"    not {name}: {why}" for name, why in sorted(choice.reasons.items())]
         if self.error:
             lines.append(f"  raises UnsupportedError: {self.error}")
@@ -59,7 +58,7 @@ def explain(
     layer: bool = False,
     **options: Any,
 ) -> Plan:
-    """Which backend runs each pass of a call and of its gradient, and why the others do not.
+    """Which backend runs each stage of a call and of its gradient, and why the others do not.
 
     Args:
       x: an array or a `jax.ShapeDtypeStruct`. Its sharding counts.
@@ -75,7 +74,7 @@ def explain(
             f"explain got the keyword {name!r}, which is neither an argument of a call nor a "
             f"setting.{config.suggestion(name, (*known, 'training', 'platform', 'layer'))}"
         )
-    target = _target(platform, x)
+    target = preview.target_for(platform, x)
     problem = _describe(x, training, layer, options)
     replicas = Replicas(() if options.get("axis_name") is None else (options["axis_name"],))
     site = Site(target, replicas=replicas)
@@ -83,27 +82,17 @@ def explain(
     steps: list[Step] = []
     error = None
     try:
-        first: Pass = "forward" if training else "normalise"
-        steps.extend(preview.with_gradient(first, problem, site, getattr(x, "sharding", None)))
+        first: Stage = "forward" if training else "normalise"
+        found = preview.with_gradient(first, problem, site, getattr(x, "sharding", None))
+        steps.extend(step for step in found if isinstance(step, Step))
     except UnsupportedError as refusal:
         error = str(refusal)
     subject = (
         f"batch_norm_{'training' if training else 'inference'} of {problem.dtype}"
         f"{list(problem.shape)}, channel axes {problem.norm.channel_axes}, on {target.platform}"
     )
-    passes = {step.pass_: step.choice for step in steps}
+    passes = {step.stage: Choice(step.backend, step.reasons) for step in steps}
     return Plan(subject, passes, _notes(problem, {step.backend for step in steps}), error)
-
-
-def _target(platform: str | None, x: Any) -> Target:
-    if platform not in (None, *_PLATFORMS, "gpu"):
-        raise ValueError(f"platform must be None or one of {_PLATFORMS}; got {platform!r}.")
-    default = preview.default_target() if platform is None else Target(platform)
-    is_placed = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
-    return Target(
-        "cuda" if platform == "gpu" else default.platform,
-        tuple(x.devices()) if is_placed else default.devices,
-    )
 
 
 def _describe(x: Any, training: bool, layer: bool, options: dict[str, Any]) -> Problem:
@@ -112,13 +101,17 @@ def _describe(x: Any, training: bool, layer: bool, options: dict[str, Any]) -> P
         given["residual"] = x
     keywords = only(options, *_ARGUMENTS)
     if layer:
-        keywords["neighbours"] = _layers.neighbours("activation" in keywords or "residual" in given)
+        keywords["surroundings"] = _layers.surroundings(
+            "activation" in keywords or "residual" in given
+        )
     keywords["activation"], after = _arguments.split_activation(keywords.get("activation"))
     found = []
 
     def prepare(given: dict[str, Any]) -> None:
         arrays, call = _arguments.prepare(given, frozen=not training, **keywords)
-        found.append(Problem.of(call.with_neighbours(reader="unknown") if after else call, arrays))
+        found.append(
+            Problem.of(call.with_surroundings(reader="unknown") if after else call, arrays)
+        )
 
     with config.override(**only(options, *_SETTINGS)):
         jax.eval_shape(prepare, given)
@@ -131,7 +124,7 @@ def _notes(problem: Problem, backends: set[str]) -> tuple[str, ...]:
     if backends - {"xla"} and order != tuple(sorted(order)):
         notes.append(f"The kernels get x's axes in the order {order}.")
     if "cudnn" in backends and not problem.norm.frozen:
-        request = training_request(Handover.of(problem, "cudnn").problem)
+        request = training_request(Handover.of(problem, BACKENDS["cudnn"]).problem)
         notes.append(f"cuDNN runs in {request.algorithm} mode (fusion: {request.fusion}).")
     if problem.settings.autotune:
         notes.append("This is the fixed rule's choice; autotune may replace it with a faster one.")

@@ -2,7 +2,7 @@
 
 import jax
 
-from jax_cudnn_bn._backends import extension
+from jax_cudnn_bn._kernels import extension
 
 
 def export_safety_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_bn import _api
+from jax_cudnn_bn import _api, _subclasses
 from jax_cudnn_bn._api import Moments
 from jax_cudnn_bn._arguments import AxisIndexGroups, AxisName, split_activation
-from jax_cudnn_bn._routing.rules import UnsupportedError
-from jax_cudnn_bn._spec.activations import ActivationLike
-from jax_cudnn_bn._spec.call import Neighbours
+from jax_cudnn_bn._kernels.route import UnsupportedError
+from jax_cudnn_bn._ops.activations import ActivationLike
+from jax_cudnn_bn._ops.call import Surroundings
 
 _FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 
@@ -37,8 +37,10 @@ class Layer:
     unbiased: bool
 
     @classmethod
-    def of(cls, layer: Any, axis: int | Iterable[int], epsilon: float, mode: str | None) -> "Layer":
-        return cls(axis, epsilon, layer.activation, layer.implementation, mode, layer.unbiased)
+    def of(cls, layer: Any, ours: type, axis: Any, epsilon: float, mode: str = "mode") -> "Layer":
+        """`mode` is the name of that option in `ours`, the class that the layer derives from."""
+        names = "activation", "implementation", mode, "unbiased"
+        return cls(axis, epsilon, *_subclasses.options(layer, ours, *names))
 
     def needs_original(self, *values: Any) -> bool:
         """Whether an array or type, such as a complex one, is for the framework's layer alone."""
@@ -127,7 +129,7 @@ class Layer:
             axis_name=axis_name,
             axis_index_groups=axis_index_groups,
             implementation=self.implementation,
-            neighbours=Neighbours(convolutions=True),
+            surroundings=Surroundings(convolutions=True),
         )
 
     def blend(
@@ -147,13 +149,13 @@ class Layer:
             "dtype": dtype,
             "implementation": self.implementation,
             "mode": self.mode,
-            "neighbours": neighbours(self.activation is not None or residual is not None),
+            "surroundings": surroundings(self.activation is not None or residual is not None),
         }
 
 
-def neighbours(has_tail: bool) -> Neighbours:
+def surroundings(has_tail: bool) -> Surroundings:
     """A layer that was given neither an activation nor a residual may be followed by them."""
-    return Neighbours("memory" if has_tail else "unknown", convolutions=True)
+    return Surroundings("memory" if has_tail else "unknown", convolutions=True)
 
 
 def _real(x: Any, dtype: Any) -> jax.Array:

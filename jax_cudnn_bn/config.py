@@ -33,6 +33,7 @@ class Settings:
     autotune: bool = False
     workspace_limit: int | None = None
     forward_mode: bool = False
+    fuse: Literal["auto", "off", "always"] = "auto"
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
@@ -80,6 +81,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "autotune": _flag,
     "workspace_limit": _byte_count,
     "forward_mode": _flag,
+    "fuse": _one_of("auto", "off", "always"),
 }
 
 # These are part of jit's cache key, which a plain global would not be.

@@ -7,8 +7,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_bn import _layers
-from jax_cudnn_bn._spec.activations import ActivationLike
+from jax_cudnn_bn import _layers, _subclasses
+from jax_cudnn_bn._ops.activations import ActivationLike
 from jax_cudnn_bn.config import Mode
 
 __all__ = ["BatchNorm"]
@@ -27,10 +27,10 @@ class BatchNorm(eqx.nn.BatchNorm):
     """
 
     # Static, because one more leaf would not fit the original's checkpoints.
-    activation: ActivationLike = eqx.field(static=True)
-    implementation: str | None = eqx.field(static=True)
-    cudnn_mode: Mode | None = eqx.field(static=True)
-    unbiased: bool = eqx.field(static=True)
+    activation: ActivationLike = eqx.field(static=True, default=None, kw_only=True)
+    implementation: str | None = eqx.field(static=True, default=None, kw_only=True)
+    cudnn_mode: Mode | None = eqx.field(static=True, default=None, kw_only=True)
+    unbiased: bool = eqx.field(static=True, default=False, kw_only=True)
 
     def __init__(
         self,
@@ -51,10 +51,12 @@ class BatchNorm(eqx.nn.BatchNorm):
         super().__init__(
             input_size, axis_name, eps, channelwise_affine, momentum, inference, dtype, mode
         )
-        self.activation = activation
-        self.implementation = implementation
-        self.cudnn_mode = cudnn_mode
-        self.unbiased = unbiased
+        backend = {"implementation": implementation, "cudnn_mode": cudnn_mode}
+        _subclasses.store(self, BatchNorm, activation=activation, **backend, unbiased=unbiased)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        _subclasses.withdraw_fields(cls, BatchNorm)
+        super().__init_subclass__(**options)
 
     @jax.named_scope("jax_cudnn_bn.BatchNorm")
     def __call__(
@@ -75,7 +77,7 @@ class BatchNorm(eqx.nn.BatchNorm):
           inference: whether to use the running statistics alone. Overrides the attribute.
           residual: an array of x's shape.
         """
-        norm = _layers.Layer.of(self, 0, self.eps, self.cudnn_mode)
+        norm = _layers.Layer.of(self, BatchNorm, 0, self.eps, "cudnn_mode")
         index: Any = self.ema_state_index if self.mode == "ema" else self.batch_state_index
         mean, var = state.get(index)
         if norm.needs_original(x, mean):

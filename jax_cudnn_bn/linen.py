@@ -7,8 +7,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_bn import _layers
-from jax_cudnn_bn._spec.activations import ActivationLike
+from jax_cudnn_bn import _layers, _subclasses
+from jax_cudnn_bn._ops.activations import ActivationLike
 from jax_cudnn_bn.config import Mode
 
 __all__ = ["BatchNorm"]
@@ -32,6 +32,12 @@ class BatchNorm(nn.BatchNorm):
     mode: Mode | None = dataclasses.field(default=None, kw_only=True)
     unbiased: bool = dataclasses.field(default=False, kw_only=True)
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        names = _subclasses.withdraw_fields(cls, BatchNorm)
+        super().__init_subclass__(**options)
+        for name in names:  # Or `setup` could not assign them.
+            del cls.__dataclass_fields__[name]
+
     @nn.compact
     def __call__(
         self,
@@ -49,7 +55,7 @@ class BatchNorm(nn.BatchNorm):
           mask: broadcasts to x. False positions are left out of the batch's statistics.
           residual: an array of x's shape.
         """
-        norm = _layers.Layer.of(self, self.axis, self.epsilon, self.mode)
+        norm = _layers.Layer.of(self, BatchNorm, self.axis, self.epsilon)
         if norm.needs_original(x, self.dtype, self.param_dtype):
             return norm.finish(super().__call__(x, use_running_average, mask=mask), residual)
 

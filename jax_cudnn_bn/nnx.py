@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_cudnn_bn import _fuse, _layers
-from jax_cudnn_bn._spec.activations import ActivationLike
+from jax_cudnn_bn import _fuse, _layers, _subclasses
+from jax_cudnn_bn._ops.activations import ActivationLike
 from jax_cudnn_bn.config import Mode
 
 __all__ = ["BatchNorm", "fuse"]
@@ -45,10 +45,8 @@ class BatchNorm(nnx.BatchNorm):
         **options: Any,
     ) -> None:
         super().__init__(num_features, **options)
-        self.activation = activation
-        self.implementation = implementation
-        self.mode = mode
-        self.unbiased = unbiased
+        backend = {"implementation": implementation, "mode": mode}
+        _subclasses.store(self, BatchNorm, activation=activation, **backend, unbiased=unbiased)
 
     # Shows Flax's arguments in place of `**options`, without repeating them here.
     __init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
@@ -75,7 +73,7 @@ class BatchNorm(nnx.BatchNorm):
           mask: broadcasts to x. False positions are left out of the batch's statistics.
           residual: an array of x's shape.
         """
-        norm = _layers.Layer.of(self, self.axis, self.epsilon, self.mode)
+        norm = _layers.Layer.of(self, BatchNorm, self.axis, self.epsilon)
         frozen = self.use_running_average if use_running_average is None else use_running_average
         # Without a choice of statistics, Flax raises the error that explains its options.
         if frozen is None or norm.needs_original(x, self.dtype, self.param_dtype, self.mean[...]):
@@ -135,7 +133,9 @@ class _Fused(_fuse.Fused[P, R]):
         return pure.report(nnx.to_tree(self._inputs(args, kwargs)), context=None)
 
     def _inputs(self, args: Any, kwargs: Any) -> Any:
-        fn = self.__wrapped__
+        fn: Any = self.__wrapped__
+        while isinstance(fn, functools.partial):
+            fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
         # A method's module must be passed like any other argument.
         callee = (fn.__func__, fn.__self__) if inspect.ismethod(fn) else (fn,)
         return (*callee, *args), kwargs

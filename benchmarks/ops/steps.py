@@ -11,11 +11,10 @@ import jax_cudnn_bn as bn
 from benchmarks.ops.cases import Case
 from benchmarks.ops.data import ACTIVATIONS, EPSILON, MOMENTUM, Batch, Primals, Results
 from jax_cudnn_bn import _arguments
-from jax_cudnn_bn._backends import cuda
-from jax_cudnn_bn._routing import route
-from jax_cudnn_bn._spec import operands
-from jax_cudnn_bn._spec.activations import BY_NAME
-from jax_cudnn_bn._spec.problem import Problem
+from jax_cudnn_bn._kernels import route, table
+from jax_cudnn_bn._ops import operands
+from jax_cudnn_bn._ops.activations import BY_NAME
+from jax_cudnn_bn._ops.problem import Problem
 
 Running = tuple[jax.Array, jax.Array]
 Layer = Callable[[Case, Primals, Running, jax.Array | None], tuple[jax.Array, Running]]
@@ -77,6 +76,7 @@ def _split_step(case: Case, batch: Batch) -> tuple[Results, Running]:
     options = {"axis": case.axis, "epsilon": EPSILON, "activation": BY_NAME.get(case.activation)}
     given, call = _arguments.prepare(batch.primals._asdict(), **options)
     problem = route.for_backward("forward", Problem.of(call, given))
+    cuda = table.BACKENDS["cuda"]
     stats = cuda.run("moments", problem.bare(problem.dtype), given)
     results = stats | cuda.run("normalise", problem, given | stats)
     running = bn.update_running_stats(*batch.running, bn.Moments(**stats), momentum=MOMENTUM)

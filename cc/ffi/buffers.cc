@@ -68,8 +68,7 @@ void Footprints::CheckDisjoint(std::string_view in_place) const {
       if (!result.written || &other == &result || !overlaps) continue;
       const bool coincides = result.start == other.start && result.end == other.end;
       if (coincides && !other.written && result.name == in_place) continue;
-      Reject(result.name, " overlaps ", other.name,
-             " in memory; if this program was exported, export it again");
+      Reject(result.name, " overlaps ", other.name, " in memory");
     }
   }
 }

@@ -81,8 +81,9 @@ void* CudaCall::Inputs(Side side, std::string_view name) {
   return CheckedDataLike(name, Next(side, name), x_);
 }
 
-void* CudaCall::Weights(Side side, std::string_view name) {
-  return CheckedData(name, Next(side, name), x_.element_type(), {inputs(), shape_.channels});
+void* CudaCall::Weights(Side side, std::string_view name, bool wide) {
+  return CheckedData(name, Next(side, name), wide ? DataType::F32 : x_.element_type(),
+                     {inputs(), shape_.channels});
 }
 
 float* CudaCall::Floats(Side side, std::string_view name, int64_t count) {

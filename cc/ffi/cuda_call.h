@@ -33,7 +33,7 @@ class CudaCall {
   float* PerChannel(Side side, std::string_view name);
   const float* InputBias();
   void* Inputs(Side side, std::string_view name);
-  void* Weights(Side side, std::string_view name);
+  void* Weights(Side side, std::string_view name, bool wide = false);
   float* Floats(Side side, std::string_view name, int64_t count);
   cuda::Workspace Workspace();
 

@@ -5,6 +5,7 @@
 #include "cuda/norm/batch_norm.h"
 #include "ffi/cuda_binding.h"
 #include "ffi/cuda_call.h"
+#include "ffi/separation.h"
 
 namespace bn::ffi {
 namespace {
@@ -126,13 +127,11 @@ template <auto kRun, Phases kPhases>
 XLA_FFI_Error* HandleV1(XLA_FFI_CallFrame* frame) {
   static const auto* const handler =
       BindCudaCall()
-          .To(
-              [](auto... arguments) {
-                return Execute<kRun, kPhases, CudaCall::kVersion1>(arguments..., 0);
-              },
-              {xla::ffi::Traits::kCmdBufferCompatible})
+          .To([](auto... arguments) {
+            return Execute<kRun, kPhases, CudaCall::kVersion1>(arguments..., 0);
+          })
           .release();
-  return handler->Call(frame);
+  return CallOnSeparateBuffers([](XLA_FFI_CallFrame* own) { return handler->Call(own); }, frame);
 }
 
 template <auto kRun, Phases kPhases>
@@ -157,6 +156,7 @@ std::vector<Target> CudaHandlers() {
       Named<HandleV1<RunBackward, Phases::kReduce>>("jax_cudnn_bn_cuda_gradient_sums_v1"),
       Named<HandleV1<RunBackward, Phases::kApply>>("jax_cudnn_bn_cuda_input_gradient_v1"),
       Named<HandleV2<RunForward, Phases::kBoth>>("jax_cudnn_bn_cuda_forward_v2"),
+      Named<HandleV2<RunForward, Phases::kReduce>>("jax_cudnn_bn_cuda_moments_v2"),
       Named<HandleV2<RunForward, Phases::kApply>>("jax_cudnn_bn_cuda_normalise_v2"),
       Named<HandleV2<RunBackward, Phases::kBoth>>("jax_cudnn_bn_cuda_backward_v2"),
       Named<HandleV2<RunBackward, Phases::kReduce>>("jax_cudnn_bn_cuda_gradient_sums_v2"),

@@ -7,6 +7,7 @@
 #include "cudnn/batch_norm.h"
 #include "ffi/buffers.h"
 #include "ffi/guard.h"
+#include "ffi/separation.h"
 
 namespace bn::ffi {
 namespace {
@@ -18,6 +19,7 @@ using Result = xla::ffi::Result<AnyBuffer>;
 
 constexpr size_t kAlignment = 16;
 constexpr size_t kReserveAlignment = 256;
+constexpr int kRunningOperand = 3;
 
 cudnnDataType_t ParseType(DataType type) {
   if (type == DataType::F16) return CUDNN_DATA_HALF;
@@ -203,6 +205,11 @@ auto BindTraining() {
   return Bind().Attr<std::string_view>("mode").Attr<std::string_view>("fusion");
 }
 
+template <XLA_FFI_Handler* const& kHandler, int kAliased = kNoOperand>
+XLA_FFI_Error* OnSeparateBuffers(XLA_FFI_CallFrame* frame) {
+  return CallOnSeparateBuffers(kHandler, frame, kAlignment, kAliased);
+}
+
 }  // namespace
 
 // None is marked for command buffers: graphs that captured one handle could replay at once on
@@ -244,9 +251,10 @@ std::vector<Target> CudnnHandlers() {
                              .Arg<AnyBuffer>()
                              .Arg<AnyBuffer>()
                              .Ret<AnyBuffer>());
-  return {{"jax_cudnn_bn_cudnn_forward_v1", forward, initialize},
-          {"jax_cudnn_bn_cudnn_backward_v1", backward, initialize},
-          {"jax_cudnn_bn_cudnn_inference_v1", inference, initialize}};
+  return {
+      {"jax_cudnn_bn_cudnn_forward_v1", OnSeparateBuffers<forward, kRunningOperand>, initialize},
+      {"jax_cudnn_bn_cudnn_backward_v1", OnSeparateBuffers<backward>, initialize},
+      {"jax_cudnn_bn_cudnn_inference_v1", OnSeparateBuffers<inference>, initialize}};
 }
 
 }  // namespace bn::ffi

@@ -66,6 +66,7 @@ void GradientSums(linear::Problem problem, CudaCall& call, linear::Buffers buffe
   linear::SumGradients(problem, buffers, workspace, stream);
 }
 
+template <bool kWideDweights>
 void InputGradient(linear::Problem problem, CudaCall& call, linear::Buffers buffers, void* stream) {
   buffers.direct = call.OptionalInputs(kOperand, "direct");
   if (!buffers.direct) Reject("the operand direct is missing");
@@ -77,7 +78,8 @@ void InputGradient(linear::Problem problem, CudaCall& call, linear::Buffers buff
   buffers.dbias = call.PerChannel(kOperand, "dbias");
   buffers.products = TakeProducts(call, kOperand, problem);
   buffers.dx = call.Inputs(kResult, "dx");
-  buffers.dweights = call.Weights(kResult, "dweights");
+  problem.wide_dweights = kWideDweights;
+  buffers.dweights = call.Weights(kResult, "dweights", kWideDweights);
   const cuda::Workspace workspace = call.Workspace();
   Finish(call, problem, buffers);
   linear::FinishGradients(problem, buffers, workspace, stream);
@@ -111,8 +113,10 @@ std::vector<Target> LinearHandlers() {
       {"jax_cudnn_bn_cuda_linear_normalise_v1", HandleWithParameter<Execute<Normalise>>, kLoad},
       {"jax_cudnn_bn_cuda_linear_gradient_sums_v1", HandleWithParameter<Execute<GradientSums>>,
        kLoad},
-      {"jax_cudnn_bn_cuda_linear_input_gradient_v1", HandleWithParameter<Execute<InputGradient>>,
-       kLoad},
+      {"jax_cudnn_bn_cuda_linear_input_gradient_v1",
+       HandleWithParameter<Execute<InputGradient<false>>>, kLoad},
+      {"jax_cudnn_bn_cuda_linear_input_gradient_v2",
+       HandleWithParameter<Execute<InputGradient<true>>>, kLoad},
   };
 }
 

@@ -9,12 +9,11 @@
 //   moments         x, weights -> mean, var, count, workspace
 //   normalise       x, weights, [branch], scale, bias, mean, var, [residual] -> y, [copy], [gate]
 //   gradient_sums   x, weights, [branch], scale, bias, mean, var, dy, [second_dy], [gate],
-//   [residual]
-//                     -> [dz], [direct], [scaled], dscale, dbias, products, workspace
+//                     [residual] -> [dz], [direct], [scaled], dscale, dbias, products, workspace
 //   input_gradient  x, weights, [direct], scale, mean, var, count, dscale, dbias, products
 //                     -> dx, dweights, workspace
 //
-// The last one needs its `direct`.
+// The last one needs its `direct`. In its version 2, `dweights` is float32.
 #pragma once
 
 #include <vector>

@@ -99,13 +99,11 @@ xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
                         xla::ffi::RemainingRets results, float epsilon, std::string_view activation,
                         std::string_view optional, float parameter, Window window) {
   return Guarded("pool kernel", [&] {
-    const bool has_parameter = activation == "leaky_relu" || activation == "elu";
-    if (has_parameter ? !(parameter > 0)
-                      : activation != "none" && activation != "relu" && activation != "relu6") {
-      Reject("the activation must keep the order of its inputs, unlike ", activation);
-    }
     pool::Problem problem{};
     problem.activation = CheckedActivation(activation, parameter);
+    if (!problem.activation.keeps_order) {
+      Reject("the activation must keep the order of its inputs, unlike ", activation);
+    }
     problem.epsilon = CheckedEpsilon(epsilon);
     pool::Buffers buffers{};
     CudaCall call(operands, results, optional, CudaCall::kVersion2);

@@ -1,8 +1,9 @@
 """`fuse`: moves the operations around batch norms into their calls.
 
-`tracing` gets a jaxpr, `stock` turns other libraries' norms into ours, and `rewriting` applies the
-`patterns` to it and to those inside it. The result is evaluated in the caller's trace, so it is
-differentiated, batched and partitioned like any other code.
+`tracing` gets a jaxpr, and `stock` finds other libraries' norms in it. `rewriting` has the
+`patterns` and `convolutions` grow a `Unit` around each norm, on a graph that never changes. Each
+unit is then emitted once, in the caller's trace, and so is differentiated, batched and partitioned
+like any other code.
 """
 
 from jax_cudnn_bn._fuse.fused import Fused, fuse, pattern_names

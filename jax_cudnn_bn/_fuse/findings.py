@@ -10,21 +10,22 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn_bn._backends.interface import Target
+from jax_cudnn_bn._fuse import deciding
 from jax_cudnn_bn._fuse.graph import type_of
 from jax_cudnn_bn._fuse.report import FusedCall
 from jax_cudnn_bn._fuse.unit import Unit
-from jax_cudnn_bn._routing.route import Site, Step
-from jax_cudnn_bn._routing.rules import UnsupportedError
+from jax_cudnn_bn._kernels.family import Site, Target
+from jax_cudnn_bn._kernels.route import Apart, Step, UnsupportedError
+from jax_cudnn_bn._ops.call import Stage
+from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._running import preview
-from jax_cudnn_bn._spec.call import Pass
-from jax_cudnn_bn._spec.problem import Problem
 
 # A report should point at the user's call, not at this package's insides.
 source_info_util.register_exclusion(f"{pathlib.Path(__file__).parents[1]}{os.sep}")
 # Nor at a framework's. Excluding those in the same way would change JAX's own messages.
 _FRAMEWORKS = ("flax", "equinox", "haiku", "keras")
 _MOST_FRAMES = 32
+_AS_WRITTEN = "it runs as written"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,36 +33,39 @@ class Finding:
     """A report's entry, all but the backends, which depend on where the program will run.
 
     Attributes:
-      primitive: the pass and the problem of the one that now stands for the norm, if any does.
+      primitive: the stage and the problem of the one that now stands for the norm, if any does.
       sharding: that of x's type.
+      source_names: how many of the entry's `before` belong to the call's source.
     """
 
     entry: FusedCall
-    primitive: tuple[Pass, Problem] | None
+    primitive: tuple[Stage, Problem] | None
     sharding: Any
+    source_names: int = 0
 
     @classmethod
     def of(cls, unit: Unit) -> "Finding":
-        problem = unit.joined_problem
+        problem = deciding.joined(unit.problem)
         entry = dataclasses.replace(
-            _entry(unit.node.eqn, unit.problem.shape, unit.reason),
+            _entry(unit.place, unit.problem.shape, unit.reason),
             absorbed=tuple(unit.absorbed),
             before=tuple(unit.before),
-            notes=tuple(unit.notes),
+            notes=(*unit.notes, *[_AS_WRITTEN] * unit.runs_as_written),
         )
-        primitive = None if unit.is_folded else (unit.operation.pass_, problem)
-        sharding = type_of(unit.operands["x"]).sharding
+        is_plain = unit.is_left_to_xla and (unit.runs_as_written or "fold" in unit.before)
+        primitive = None if is_plain else (unit.primitive.stage, problem)
+        sharding = type_of(unit.tail.start).sharding
         if len(problem.shape) > len(entry.shape):
             rank = problem.norm.group_rank
             sharding = sharding.update(
                 spec=jax.P(*sharding.spec[:rank], None, *sharding.spec[rank:])
             )
-        return cls(entry, primitive, sharding)
+        return cls(entry, primitive, sharding, unit.source_names)
 
     @classmethod
     def left(cls, eqn: JaxprEqn, shape: tuple[int, ...], reason: str) -> "Finding":
         """For another library's norm that keeps its own code."""
-        entry = dataclasses.replace(_entry(eqn, shape, reason), notes=("it runs as written",))
+        entry = dataclasses.replace(_entry(eqn, shape, reason), notes=(_AS_WRITTEN,))
         return cls(entry, None, None)
 
     def within(self, scope: str) -> "Finding":
@@ -69,34 +73,31 @@ class Finding:
 
     def routed(self, target: Target, default_sharding: Any) -> FusedCall:
         """`default_sharding` stands in if x's type names no mesh."""
-        steps: list[Step] = []
+        found: list[Step | Apart] = []
         try:
             if self.primitive:
                 first, problem = self.primitive
                 sharding = default_sharding if self.sharding.mesh.empty else self.sharding
                 site = Site(target, replicas=problem.norm.replicas.on(self.sharding.mesh))
-                steps.extend(preview.with_gradient(first, problem, site, sharding))
+                found.extend(preview.with_gradient(first, problem, site, sharding))
         except UnsupportedError as error:
             notes = [f"it raises UnsupportedError: {error}"]
         else:
-            notes = self._why_not_kernels(steps)
-        passes = tuple((step.pass_, step.backend) for step in steps)
+            on_xla = (step for step in found if isinstance(step, Step) and step.backend == "xla")
+            notes = [f"not on our kernels: {step.reasons['cuda']}" for step in on_xla][:1]
+        passes = tuple((step.stage, step.backend) for step in found if isinstance(step, Step))
         before = self.entry.before
-        if steps and steps[0].layer_refusal:
-            again = ", and again backward to save memory" if steps[0].repeats_layer else ""
-            taken = problem.norm.input_activation
-            what, names = ("activation", ("bias", taken.name)) if taken else ("layer", ("linear",))
-            notes.insert(0, f"the {what} before it runs apart{again}: {steps[0].layer_refusal}")
-            before = tuple(name for name in before if name not in names)
+        for apart in (step for step in found if isinstance(step, Apart)):
+            layer = apart.problem.layers[-1]
+            again = ", and again backward to save memory" * layer.is_repeated
+            side = "after" if apart.problem.layer else "before"
+            notes.insert(0, f"the {layer.noun} {side} it runs apart{again}: {apart.reason}")
+            before = before if apart.problem.layer else before[self.source_names :]
         if "stem" in before and target.platform != "cuda":
             notes.insert(0, "the convolution before it is rewritten only on NVIDIA GPUs")
             before = tuple(name for name in before if name != "stem")
         notes = [*self.entry.notes, *notes]
         return dataclasses.replace(self.entry, before=before, passes=passes, notes=tuple(notes))
-
-    def _why_not_kernels(self, steps: list[Step]) -> list[str]:
-        reasons = [step.choice.reasons["cuda"] for step in steps if step.backend == "xla"]
-        return [f"not on our kernels: {reason}" for reason in reasons[:1]]
 
 
 def _entry(eqn: JaxprEqn, shape: tuple[int, ...], reason: str | None) -> FusedCall:

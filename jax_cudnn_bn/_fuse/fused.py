@@ -11,17 +11,15 @@ import jax
 from jax.sharding import NamedSharding
 
 from jax_cudnn_bn import _compat, config
-from jax_cudnn_bn._fuse import nesting, patterns, rewriting, stock, tracing
+from jax_cudnn_bn._fuse import rewriting, stock, tracing
 from jax_cudnn_bn._fuse.findings import Finding
 from jax_cudnn_bn._fuse.report import FusionReport
-from jax_cudnn_bn._primitives import norm
+from jax_cudnn_bn._fuse.scope import Scope
+from jax_cudnn_bn._primitives import stages
 from jax_cudnn_bn._running import preview
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_STOCK = "stock"
-_NAMES = (_STOCK, *patterns.NAMES)
 
 
 def fuse(fn: Callable[P, R], *, disable: str | Iterable[str] = ()) -> "Fused[P, R]":
@@ -54,13 +52,13 @@ class Fused(Generic[P, R]):
         self._wrap(fn, pattern_names(disable))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if _compat.failure():
+        if _compat.failure() or config.current().fuse == "off":
             return self.__wrapped__(*args, **kwargs)
         traced = tracing.trace(self.__wrapped__, args, kwargs)
-        jaxpr, findings = self._rewrite(traced)
+        graph, findings = self._rewrite(traced)
         if all(finding.entry.reason == stock.OTHER_STATISTICS for finding in findings):
-            _warn_of_no_effect(jaxpr, findings)
-        return traced.evaluate(jaxpr)
+            _warn_of_no_effect(traced.jaxpr, findings)
+        return traced.evaluate(graph)
 
     def report(self, *args: P.args, **kwargs: P.kwargs) -> FusionReport:
         """What a call with these arguments would run on JAX's default device. Computes nothing.
@@ -72,7 +70,7 @@ class Fused(Generic[P, R]):
             return FusionReport(())
         traced = tracing.trace(self.__wrapped__, args, kwargs, takes_types=True)
         _, findings = self._rewrite(traced)
-        target, sharding = preview.default_target(), _mesh_of((args, kwargs))
+        target, sharding = preview.target_for(None), _mesh_of((args, kwargs))
         return FusionReport(tuple(finding.routed(target, sharding) for finding in findings))
 
     def __eq__(self, other: object) -> bool:
@@ -115,15 +113,8 @@ class Fused(Generic[P, R]):
         fused._wrap(children[0], disabled)
         return fused
 
-    def _rewrite(self, traced: tracing.Traced) -> nesting.Rewritten:
-        jaxpr: Any = traced.jaxpr
-        left: tuple[Finding, ...] = ()
-        if _STOCK not in self.disabled:
-            jaxpr, left = stock.replace_norms(
-                jaxpr, traced.constants, config.current(), self.disabled
-            )
-        jaxpr, findings = rewriting.rewrite(jaxpr, traced.constants, self.disabled)
-        return jaxpr, findings + left
+    def _rewrite(self, traced: tracing.Traced) -> rewriting.Rewritten:
+        return rewriting.rewrite(traced.jaxpr, traced.constants, Scope.current(self.disabled))
 
     def _wrap(self, fn: Any, disabled: frozenset[str]) -> None:
         # Decorators mark a function with attributes, but a module's must not be copied.
@@ -139,19 +130,18 @@ class Fused(Generic[P, R]):
 
 def pattern_names(disable: str | Iterable[str]) -> frozenset[str]:
     names = frozenset([disable] if isinstance(disable, str) else disable)
-    for name in names.difference(_NAMES):
+    for name in names.difference(rewriting.NAMES):
         raise ValueError(
-            f"disable must hold names among {', '.join(map(repr, _NAMES))}; "
-            f"got {name!r}.{config.suggestion(name, _NAMES)}"
+            f"disable must hold names among {', '.join(map(repr, rewriting.NAMES))}; "
+            f"got {name!r}.{config.suggestion(name, rewriting.NAMES)}"
         )
     return names
 
 
 def _warn_of_no_effect(jaxpr: Any, left: tuple[Finding, ...]) -> None:
-    is_differentiated = any(map(_compat.is_differentiated, jaxpr.eqns))
     if left:
         message = f"fuse left every batch norm alone, and has no effect: {left[0].entry}."
-    elif is_differentiated or nesting.holds(jaxpr, (norm.backward, norm.linear_backward)):
+    elif _is_differentiated(jaxpr):
         message = (
             "fuse got a function that is already differentiated, and has no effect on it. "
             "Fuse the model, and differentiate that: jax.grad(fuse(fn))."
@@ -159,6 +149,15 @@ def _warn_of_no_effect(jaxpr: Any, left: tuple[Finding, ...]) -> None:
     else:
         message = "fuse found no batch norm, and has no effect."
     warnings.warn(message, stacklevel=3)
+
+
+def _is_differentiated(jaxpr: Any) -> bool:
+    return any(
+        _compat.is_differentiated(eqn)
+        or eqn.primitive is stages.OF_STAGE["backward"]
+        or any(map(_is_differentiated, _compat.bodies(eqn)))
+        for eqn in jaxpr.eqns
+    )
 
 
 def _mesh_of(arguments: Any) -> Any:

@@ -3,16 +3,41 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 from jax.extend.core import Literal, Var, primitives
 
+from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse import views
-from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of
+from jax_cudnn_bn._fuse.draft import Draft
+from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of, variables
+from jax_cudnn_bn._fuse.scope import Scope
+from jax_cudnn_bn._fuse.unit import Unit, unit_at
 from jax_cudnn_bn._fuse.views import Labels, Path
-from jax_cudnn_bn._spec import expressions
+from jax_cudnn_bn._ops import expressions
+
+
+class Context:
+    """What patterns see: a graph with one node for each norm, and what other units have taken."""
+
+    def __init__(self, graph: Graph, scope: Scope, rounded: Callable[[], set[Var]] = set) -> None:
+        self.graph, self.scope, self.draft = graph, scope, Draft(graph)
+        self.rounded = functools.cache(rounded)
+        self.owners = {node: unit for node in graph.nodes if (unit := unit_at(node))}
+
+    def settle(self, unit: Unit) -> None:
+        """From here on, other units must reckon with it."""
+        self.owners |= dict.fromkeys(unit.taken, unit)
+        self.draft.add(unit.definition())
+
+    def is_free(self, *nodes: Node) -> bool:
+        return self.owners.keys().isdisjoint(nodes)
+
+    def allows(self, pattern: str) -> bool:
+        return pattern not in self.scope.disabled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,48 +60,79 @@ class Match:
         return (*self.path.nodes, *self.nodes)
 
 
-def downstream(graph: Graph, value: Var, passes: Callable[[Node], bool] = views.is_view) -> Path:
-    """The views after a value, up to one that would undo a rounding, which may be deliberate."""
-    path = Path(value)
+def downstream(
+    graph: Graph, value: Var, passes: Callable[[Node], bool] = views.is_view, earlier: Any = None
+) -> Path:
+    """The views after a value, up to one that would undo a rounding, which may be deliberate.
+
+    `earlier` is the type that the value was last cast from.
+    """
+    path, earlier = Path.at(value), None if earlier == type_of(value).dtype else earlier
     while (node := graph.only_reader(path.end)) and passes(node):
-        sizes = [dtype.itemsize for dtype in path.dtypes]
-        if views.is_cast(node) and len(sizes) > 1 and sizes[-1] <= sizes[-2]:
+        dtype = type_of(path.end).dtype
+        if views.is_cast(node) and earlier is not None and dtype.itemsize <= earlier.itemsize:
             break
-        path = Path(value, (*path.nodes, node))
+        earlier = earlier if type_of(node.result).dtype == dtype else dtype
+        path += Path.through(node)
     return path
+
+
+def after(graph: Graph, unit: Unit) -> Path:
+    """The views after a unit's y."""
+    return downstream(graph, unit.y, earlier=unit.norm.dtype)
 
 
 def upstream(graph: Graph, value: Var) -> Path:
     """The reshapes that lead to a value. Nothing else reads any value on the way but the last."""
-    path = Path(value)
+    path = Path.at(value)
     while (node := graph.producer(path.start)) and views.is_reshape(node):
         (source,) = node.eqn.invars
         if not isinstance(source, Var) or not graph.only_reader(source):
             break
-        path = Path(source, (node, *path.nodes))
+        path = Path.through(node) + path
     return path
 
 
-def private_source(graph: Graph, value: Atom) -> tuple[Path, Node] | None:
-    """The node that computes a value, past reshapes, if the value's one reader alone needs it."""
-    if not isinstance(value, Var) or not graph.only_reader(value):
+def private_source(graph: Graph, head: Path | None) -> tuple[Path, Node] | None:
+    """The node that computes the start of a path, past reshapes, if nothing else needs it.
+
+    It comes with the whole path from its result.
+    """
+    if head is None or not graph.only_reader(head.start):
         return None
-    path = upstream(graph, value)
+    path = upstream(graph, head.start) + head
     node = graph.producer(path.start)
     return (path, node) if node else None
 
 
-def layer_before(graph: Graph, value: Atom, may_pass_add: bool = True) -> Node | None:
-    """The convolution or product that only a value needs, past views and a bias."""
-    found = private_source(graph, value)
-    if found is None:
-        return None
-    node = found[1]
-    if views.is_cast(node):
-        return layer_before(graph, node.eqn.invars[0], may_pass_add)
-    if node.eqn.primitive is primitives.add_p and may_pass_add:
-        return next(filter(None, (layer_before(graph, v, False) for v in node.eqn.invars)), None)
-    return node if node.name in ("conv_general_dilated", "dot_general") else None
+def layer_before(
+    graph: Graph, head: Path | None, may_pass_add: bool = True
+) -> tuple[Path, Node] | None:
+    """Like `private_source`, the convolution or product there, past casts and a bias."""
+    found = private_source(graph, head)
+    if found is None or found[1].name in ("conv_general_dilated", "dot_general"):
+        return found
+    path, node = found
+    is_add = node.eqn.primitive is primitives.add_p and may_pass_add
+    for value in variables(node.eqn.invars) if is_add or views.is_cast(node) else ():
+        is_whole = type_of(value).shape == type_of(node.result).shape
+        if is_whole and (
+            found := layer_before(graph, Path.at(value) + path, may_pass_add and not is_add)
+        ):
+            return found
+    return None
+
+
+def unrounded(graph: Graph, weights: Atom) -> tuple[Atom, Callable[[jax.Array], jax.Array]]:
+    """Half-precision weights before they were cast, if they were, and how to rearrange those."""
+    source, moves = weights, list[Any]()
+    while type_of(source).dtype.itemsize < 4:
+        node = graph.producer(source)
+        if node is None or not (views.is_view(node) or node.name in ("rev", "pvary")):
+            return weights, lambda array: array
+        moves[:0] = [] if views.is_cast(node) else [node.eqn]
+        (source,) = node.eqn.invars
+    return source, functools.partial(functools.reduce, lambda a, e: _compat.bind(e, a)[0], moves)
 
 
 def other_operand(node: Node, value: Atom) -> Atom:

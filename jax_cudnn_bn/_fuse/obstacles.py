@@ -5,15 +5,16 @@ from jax.extend.core import Var, primitives
 from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse import matching, views
 from jax_cudnn_bn._fuse.graph import Node
+from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.patterns import activation
-from jax_cudnn_bn._fuse.unit import Unit, is_norm
+from jax_cudnn_bn._fuse.unit import Unit
 
 
-def describe(unit: Unit) -> str:
-    graph = unit.graph
-    value = matching.downstream(graph, unit.y).end
-    uses = graph.use_count(value) + (unit.call.norm.copy_dtype is not None)
-    functions = list(activation.functions(graph, unit.y))
+def describe(context: Context, unit: Unit) -> str:
+    graph, path = context.graph, matching.after(context.graph, unit)
+    value = path.end
+    uses = graph.use_count(value) + (unit.norm.copy_dtype is not None)
+    functions = list(activation.functions(graph, path))
     if known := next((f for f in functions if f.activation), None):
         # The activation's own uses of its input count as one.
         uses -= sum(atom is value for node in known.nodes for atom in node.eqn.invars) - 1
@@ -26,7 +27,7 @@ def describe(unit: Unit) -> str:
         return f"the value is used {uses} times" if uses else "the value is never used"
     if graph.is_output(value):
         return "the value leaves the function or loop body"
-    return _reader(unit, graph.readers(value)[0], value)
+    return _reader(context, unit, graph.readers(value)[0], value)
 
 
 def _name(nodes: tuple[Node, ...]) -> str:
@@ -36,17 +37,19 @@ def _name(nodes: tuple[Node, ...]) -> str:
     return f"a function of {', '.join(dict.fromkeys(node.name for node in nodes))}"
 
 
-def _reader(unit: Unit, node: Node, value: Var) -> str:
-    eqn = node.eqn
-    if is_norm(eqn) and Unit(unit.graph, node).operands.get("residual") is value:
+def _reader(context: Context, unit: Unit, node: Node, value: Var) -> str:
+    eqn, owner = node.eqn, context.owners.get(node)
+    if owner and owner.norm.has_residual and owner.operands["residual"].sources[0] is value:
         return "the value is another batch norm's residual"
+    if "unit" in eqn.params:
+        return "another batch norm follows"
     if views.is_cast(node):
         return "the value is rounded to a narrower type on the way"
-    if eqn.primitive is primitives.add_p and unit.call.norm.has_residual:
+    if eqn.primitive is primitives.add_p and unit.norm.has_residual:
         return "a second add follows"
     if eqn.primitive is primitives.max_p:
         return "maximum follows, whose gradient at zero differs from jax.nn.relu's"
-    if eqn.primitive is primitives.custom_jvp_call_p:
-        name = node.origin or _compat.function_name(eqn)
+    if body := _compat.custom_jvp_body(eqn):
+        name = node.origin or _compat.function_name(body)
         return f"{name} follows, which has its own custom derivative"
     return f"{eqn.params.get('name', node.name)} follows"

@@ -44,7 +44,7 @@ class FusedCall:
             outcome += f"; then {reason}" if taken else f": {reason}"
         lines = [f"{self.name or self.source} {list(self.shape)}: {outcome}"]
         if self.passes:
-            lines.append(", ".join(f"{pass_} on {backend}" for pass_, backend in self.passes))
+            lines.append(", ".join(f"{stage} on {backend}" for stage, backend in self.passes))
         return "\n  ".join([*lines, *self.notes])
 
 
@@ -68,6 +68,4 @@ class FusionReport:
         header = f"{on_kernels} of {len(self.calls)} batch norms run on fused kernels"
         if folded := sum("fold" in call.before for call in self.calls):
             header += f", and {folded} are folded into their layers"
-        if not all(call.passes or call.notes for call in self.calls):  # From an older release.
-            header = f"{len(self.fused)} of {len(self.calls)} batch norms fused"
         return "\n".join([header, *(textwrap.indent(str(call), "  ") for call in self.calls)])

@@ -1,95 +1,265 @@
-"""Applies the patterns to a jaxpr and to those nested in it."""
+"""Rewrites a jaxpr, and those nested in it: finds the norms, matches, decides, and then emits."""
 
+import dataclasses
 import functools
+import operator
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, primitives
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._fuse import checkpoints, nesting, obstacles, patterns
+from jax_cudnn_bn._fuse import checkpoints, obstacles, stock
+from jax_cudnn_bn._fuse.convolutions import fold, padding, rounding, stem, upsampling
+from jax_cudnn_bn._fuse.draft import Draft, as_jaxpr
 from jax_cudnn_bn._fuse.findings import Finding
-from jax_cudnn_bn._fuse.graph import Graph, Node
-from jax_cudnn_bn._fuse.nesting import Rewritten
-from jax_cudnn_bn._fuse.patterns import fold, max_pool, updates
-from jax_cudnn_bn._fuse.unit import NORMS, Unit, is_norm
-from jax_cudnn_bn._primitives import frozen
+from jax_cudnn_bn._fuse.graph import Graph, Node, opened
+from jax_cudnn_bn._fuse.matching import Context
+from jax_cudnn_bn._fuse.patterns import (
+    activation,
+    add,
+    bias,
+    branch,
+    casts,
+    concatenation,
+    input_activation,
+    linear,
+    max_pool,
+    readers,
+    updates,
+)
+from jax_cudnn_bn._fuse.scope import Scope
+from jax_cudnn_bn._fuse.unit import Unit, unit_at
+from jax_cudnn_bn._primitives import stages
 
-_NOT_BEFORE_FOLDING = frozenset(patterns.NAMES) - patterns.BEFORE_FOLDING
+Patterns = Sequence[tuple[str, Callable[[Context, Unit], None]]]
 
-_rewritten: nesting.Cache = weakref.WeakKeyDictionary()
+# With the names by which users turn them off. Each grows a unit from where the last one left it.
+_ELEMENTWISE: Patterns = (
+    ("cast", casts.absorb_input),
+    ("scale", branch.absorb),
+    ("add", add.absorb),
+    ("activation", activation.absorb),
+    ("bias", bias.absorb),
+)
+_LAYERS: Patterns = (("stem", stem.absorb), ("max pool", max_pool.absorb))
+_OUTPUT_CAST: Patterns = (("cast", casts.absorb_output),)
+# These depend on who reads y, and so wait until every norm has had the others.
+_BY_READERS: Patterns = (
+    ("readers", readers.describe),
+    ("padding", padding.spare_copies),
+    ("upsampling", upsampling.as_product),
+    ("max pool", max_pool.keep_positions),
+    ("readers", readers.split_cotangent),
+    ("linear", linear.absorb),
+    ("input activation", input_activation.absorb),
+    ("concatenation", concatenation.repeat_for_backward),
+)
+NAMES = tuple(
+    dict.fromkeys(
+        ["stock", *(n for n, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS)), "fold", "updates"]
+    )
+)
+
+_NORMS = tuple(stages.PAIRS)
+# Outside `jit`, an opened function runs one operation at a time. One that holds no norm is worth
+# that only if it is about one layer.
+_LARGEST_OPENED = 32
 
 
-def rewrite(jaxpr: Any, constants: Sequence[Any], disabled: frozenset[str]) -> Rewritten:
-    """An equivalent of an open jaxpr with the same signature, and what became of each norm."""
-    if not nesting.holds(jaxpr, NORMS):
-        return jaxpr, ()
-    graph = Graph(jaxpr, constants)
-    if len(jaxpr.eqns) > 1:  # A lone `jit` hides nothing, and should stay compiled.
-        graph.open_all(_has_norm)
-    found: list[Unit | Finding] = []
+class Rewritten(NamedTuple):
+    """`graph` is None if nothing has changed."""
+
+    graph: Graph | None
+    findings: tuple[Finding, ...]
+
+
+class _Found(NamedTuple):
+    """A jaxpr as it was written, and a `view` of it in which each norm is one node."""
+
+    written: Graph
+    definitions: list[Node]
+    view: Graph
+    left: list[Finding]
+
+
+def rewrite(jaxpr: Any, constants: Sequence[Any], scope: Scope) -> Rewritten:
+    if not _holds_norm(jaxpr, scope):
+        return Rewritten(None, ())
+    # A lone `jit` hides nothing, and should stay compiled.
+    opens = len(jaxpr.eqns) > 1
+    found = _find(as_graph(jaxpr, constants, scope, opens), scope)
+    written, definitions, view, left = _with_checkpoints_moved(found, scope)
+    inputs = [jaxpr.invars[index] for index in scope.rounded]
+    context = Context(view, scope, lambda: rounding.rounded((n.eqn for n in written.nodes), inputs))
+    units = _match(context)
+
+    draft = Draft(written, (node for node in definitions if not unit_at(node)))
+    for unit in units.values():
+        for node in unit.beside if unit.runs_as_written else (*unit.beside, unit.definition()):
+            draft.add(node)
+    graph = readers.hand_out_twins(draft.finished(), units.values())
+
+    findings, eqns = [], {}
+    for node in view.nodes:
+        if node in units:
+            findings.append(Finding.of(units[node]))
+        elif _has_bodies_with_norms(node.eqn, scope):
+            eqns[node], inner = _rewrite_bodies(node.eqn, context)
+            findings += inner
+    graph = graph.with_equations({node: eqn for node, eqn in eqns.items() if eqn is not node.eqn})
+    return Rewritten(None if graph is written else graph, (*findings, *left))
+
+
+def as_graph(jaxpr: Any, constants: Sequence[Any], scope: Scope, opens: bool = True) -> Graph:
+    """With the jitted functions opened that could hide a part of a pattern."""
+
+    def body_of(eqn: JaxprEqn) -> Any:
+        if not opens or eqn.primitive is not primitives.jit_p or not _compat.is_plain_call(eqn):
+            return None
+        body = _compat.body_of_call(eqn)
+        is_small = len(body.eqns) <= _LARGEST_OPENED and not any(map(_is_key, body.in_avals))
+        return body if is_small or _holds_norm(body, scope) else None
+
+    known = dict(zip(jaxpr.constvars, constants, strict=False))
+    return Graph(*opened(jaxpr.eqns, jaxpr.outvars, body_of), known)
+
+
+def _find(written: Graph, scope: Scope) -> _Found:
+    definitions, left = (
+        ([], []) if "stock" in scope.disabled else stock.find_norms(written, scope.settings)
+    )
+    definitions += [Unit.of(n.eqn).definition() for n in written.nodes if n.eqn.primitive in _NORMS]
+    return _Found(written, definitions, Draft(written, definitions).finished(), left)
+
+
+def _with_checkpoints_moved(found: _Found, scope: Scope) -> _Found:
+    written, definitions, view, left = found
+    read = functools.partial(_view_of_body, scope=dataclasses.replace(scope, rounded=frozenset()))
+    has_checkpoints = any(_compat.is_checkpoint(node.eqn) for node in view.nodes)
+    while has_checkpoints and (
+        moved := checkpoints.tails_opened(view, read) or checkpoints.extended(view, read)
+    ):
+        written = Draft(written, moved).finished()
+        view = Draft(written, definitions).finished()
+    return _Found(written, definitions, view, left)
+
+
+def _match(context: Context) -> dict[Node, Unit]:
+    """The unit that each norm's node has grown into, in the order of the program."""
+    found = {node: unit for node in context.graph.nodes if (unit := unit_at(node))}
     # Backwards, so that of two norms that meet in an add, the later takes it: the other's result
     # is ready by then.
-    for node in reversed([node for node in graph.nodes() if _has_norm(node.eqn)]):
-        if is_norm(node.eqn):
-            found.append(_start(Unit(graph, node), disabled))
-        else:
-            found += reversed(_rewrite_inside(graph, node, disabled))
-    found.reverse()
-    units = [unit for unit in found if isinstance(unit, Unit)]
-    frozen_units = [unit for unit in units if unit.is_left_to_xla]
-    for unit in units:
+    units = {node: _grown(context, found[node]) for node in reversed(found)}
+    context.owners |= units
+    units = {node: units[node] for node in found}
+    for unit in units.values():
         if not unit.is_left_to_xla:
-            _apply(patterns.LATE, unit, disabled)
-        elif unit.reason is None:
-            _apply(patterns.LATE, unit, disabled | _NOT_BEFORE_FOLDING)
-            fold.absorb(unit, stems="stem" not in disabled, pools="max pool" not in disabled)
-            if unit.is_folded and "max pool" not in disabled:
-                max_pool.keep_positions(unit)
-    for unit in units:
-        is_closed = unit.call.norm.activation or unit.is_pooled or unit.is_folded
-        if unit.reason is None and not is_closed:
-            unit.reason = obstacles.describe(unit)
-    findings = tuple(Finding.of(item) if isinstance(item, Unit) else item for item in found)
-    for unit in frozen_units:
-        if not unit.is_folded:
-            unit.replace([], functools.partial(frozen.formula, call=unit.call))
-    if "updates" not in disabled:
-        updates.merge(graph, (unit for unit in units if unit.operation.pass_ == "forward"))
-    return graph.jaxpr(), findings
+            _apply((*_OUTPUT_CAST, *_BY_READERS), context, unit)
+            if unit.reason is None and not (unit.norm.activation or unit.problem.layer):
+                unit.reason = obstacles.describe(context, unit)
+        elif "fold" in unit.before and context.allows("max pool"):
+            max_pool.keep_positions(context, unit)
+    if context.allows("updates"):
+        updates.merge(context, units.values())
+    return units
 
 
-def _start(unit: Unit, disabled: frozenset[str]) -> Unit:
-    if unit.is_left_to_xla:
-        known = unit.call.norm.activation
-        reason = fold.refusal(
-            unit.graph, unit.operands["x"], unit.node, disabled, known.name if known else None
-        )
-        if reason is None:
-            _apply(patterns.EARLY, unit, disabled | _NOT_BEFORE_FOLDING)
-        unit.reason = reason
-        return unit
-    if unit.call.norm.activation is None and "activation" not in disabled:
-        checkpoints.open_tails(unit.graph, unit.node, unit.y)
-    _apply(patterns.EARLY, unit, disabled)
-    if unit.call.norm.activation or unit.is_pooled:
-        unit.reason = None
+def _grown(context: Context, found: Unit) -> Unit:
+    unit = found.copy()
+    # An earlier `fuse` may have given it a layer, which these would step over.
+    _apply(() if unit.problem.layers else _ELEMENTWISE, context, unit)
+    if not unit.is_left_to_xla:
+        _apply(_LAYERS, context, unit)
+        unit.reason = None if unit.norm.activation or unit.problem.layer else unit.reason
+    else:
+        _apply(_OUTPUT_CAST, context, unit)
+        refusal = fold.absorb(context, unit)
+        if refusal and "max pool" not in unit.absorbed:  # XLA fuses the norm as it is.
+            rewritten = {
+                "beside": unit.beside,
+                "notes": unit.notes,
+                "before": ["stem"] * ("stem" in unit.before),
+            }
+            unit = dataclasses.replace(found.copy(), **rewritten)  # type: ignore[arg-type]
+        unit.reason = refusal and f"it is inference, and {refusal}"
+    context.settle(unit)
     return unit
 
 
-def _apply(some: Sequence[patterns.Pattern], unit: Unit, disabled: frozenset[str]) -> None:
-    for name, pattern in some:
-        if name not in disabled and not unit.is_pooled:
-            pattern(unit)
+def _apply(patterns: Patterns, context: Context, unit: Unit) -> None:
+    for name, pattern in patterns:
+        if context.allows(name):
+            pattern(context, unit)
+            context.owners |= dict.fromkeys(unit.taken, unit)
 
 
-def _rewrite_inside(graph: Graph, node: Node, disabled: frozenset[str]) -> list[Finding]:
-    if _compat.is_checkpoint(node.eqn):
-        node = checkpoints.extend(graph, node)
-    inner = functools.partial(rewrite, disabled=disabled)
-    return nesting.rewrite_bodies(graph, node, inner, _rewritten, disabled)
+# JAX's compilation caches are keyed by the identity of a `jit`'s or a loop's body.
+_bodies: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-def _has_norm(eqn: JaxprEqn) -> bool:
-    return is_norm(eqn) or any(nesting.holds(body, NORMS) for body in _compat.bodies(eqn))
+def _once_for_each_body(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What it returns must not hold the body, which would then live for ever."""
+
+    def remembered(body: Any, scope: Scope) -> Any:
+        known = _bodies.setdefault(body, {})
+        if (function, scope) not in known:
+            known[function, scope] = function(body, scope)
+        return known[function, scope]
+
+    return remembered
+
+
+@_once_for_each_body
+def _holds_norm(body: Any, scope: Scope) -> bool:
+    wanted = _NORMS + stock.ROOTS * ("stock" not in scope.disabled)
+    return any(e.primitive in wanted or _has_bodies_with_norms(e, scope) for e in body.eqns)
+
+
+@_once_for_each_body
+def _view_of_body(body: Any, scope: Scope) -> Graph:
+    closed = _compat.closed(body)
+    return _find(as_graph(closed.jaxpr, closed.consts, scope), scope).view
+
+
+@_once_for_each_body
+def _rewritten_body(body: Any, scope: Scope) -> tuple[Any, tuple[Finding, ...]]:
+    closed = _compat.closed(body)
+    graph, findings = rewrite(closed.jaxpr, closed.consts, scope)
+    return graph and _compat.in_form_of(body, as_jaxpr(graph, closed.jaxpr)), findings
+
+
+def _has_bodies_with_norms(eqn: JaxprEqn, scope: Scope) -> bool:
+    return any(_holds_norm(body, _inside(eqn, scope)) for body in _compat.bodies(eqn))
+
+
+def _inside(eqn: JaxprEqn, scope: Scope) -> Scope:
+    keeps_stock = not _compat.is_control_flow(eqn) or _compat.is_differentiated(eqn)
+    return dataclasses.replace(
+        scope, disabled=scope.disabled | ({"stock"} if keeps_stock else set()), rounded=frozenset()
+    )
+
+
+def _rewrite_bodies(eqn: JaxprEqn, context: Context) -> tuple[JaxprEqn, list[Finding]]:
+    """Of a loop, a branch, a checkpoint or another call."""
+    findings: list[Finding] = []
+
+    def visit(body: Any) -> Any:
+        rounded = rounding.positions(eqn, _compat.closed(body).jaxpr, context.rounded())
+        rewritten, found = _rewritten_body(
+            body, dataclasses.replace(_inside(eqn, context.scope), rounded=rounded)
+        )
+        findings.extend(finding.within(str(eqn.source_info.name_stack)) for finding in found)
+        return rewritten or body
+
+    changed = _compat.in_scope_of(eqn, lambda: _compat.map_bodies(eqn, visit))
+    is_same = all(map(operator.is_, _compat.bodies(eqn), _compat.bodies(changed)))
+    return eqn if is_same else changed, findings
+
+
+def _is_key(aval: Any) -> bool:
+    dtype = getattr(aval, "dtype", None)
+    return dtype == jnp.uint32 or jax.dtypes.issubdtype(dtype or int, jax.dtypes.extended)

@@ -1,41 +1,70 @@
-"""Turns a call of the user's function into a jaxpr, and a jaxpr back into its result."""
+"""Turns a call of the user's function into a jaxpr, and a graph back into its result."""
 
+import collections
 import dataclasses
-import gc
-import sys
-from collections.abc import Callable, Iterable
+import numbers
+from collections.abc import Callable, Sequence
 from itertools import count
-from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
 
 from jax_cudnn_bn import _compat
+from jax_cudnn_bn._fuse import escapes
+from jax_cudnn_bn._fuse.graph import Atom, Graph, variables
 from jax_cudnn_bn._primitives import frozen
 
-# Code and its globals, which hold no result.
-_NOT_DATA = (type, ModuleType, CodeType, jax.Array, jax.core.Tracer)
-_MOST_OBJECTS_SEARCHED = 10_000
 _COMPUTED = object()
 
 
 @dataclasses.dataclass(frozen=True)
 class Traced:
-    """`leaves` are those of the result, with a marker for each that the jaxpr computes."""
+    """Attributes:
+    leaves: those of the result, with a marker for each that the jaxpr computes.
+    escaped: the tracers behind the jaxpr's last outputs, each with the slot that holds it.
+    """
 
     jaxpr: Any
     constants: list[Any]
     tree: Any
     leaves: list[Any]
+    escaped: list[tuple[Any, escapes.Slot]]
 
-    def evaluate(self, jaxpr: Any) -> Any:
-        """The function's result, as an equivalent jaxpr computes it in the caller's trace."""
+    def evaluate(self, graph: Graph | None) -> Any:
+        """The function's result, as an equivalent graph computes it in the caller's trace."""
+        eqns = [node.eqn for node in graph.nodes] if graph else self.jaxpr.eqns
+        outputs = graph.outputs if graph else self.jaxpr.outvars
+        values = dict(zip(self.jaxpr.constvars, self.constants, strict=True))
+        # Outside `jit`, a value that is kept holds its memory.
+        last_readers = {value: eqn for eqn in eqns for value in variables(eqn.invars)}
+        last_readers |= dict.fromkeys(variables(outputs))
+        slots = collections.defaultdict(list)
+        for atom, escaped in zip(reversed(outputs), reversed(self.escaped), strict=False):
+            slots[id(atom)].append(escaped)
+
+        def read(atom: Atom) -> Any:
+            return atom.val if isinstance(atom, Literal) else values[atom]
+
+        def hand_back(atoms: Sequence[Atom]) -> None:
+            """At once, since a derivative rule may run while the very next equation does."""
+            for atom in atoms if slots else ():
+                for tracer, slot in slots.pop(id(atom), ()):
+                    slot.fill(tracer, jnp.asarray(read(atom)))
+
+        hand_back([atom for atom in outputs if isinstance(atom, Literal) or atom in values])
+        for eqn in eqns:
+            values.update(zip(eqn.outvars, _run(eqn, list(map(read, eqn.invars))), strict=True))
+            hand_back(eqn.outvars)
+            for value in variables(eqn.invars):
+                if last_readers[value] is eqn:
+                    values.pop(value, None)
         # A jaxpr returns its constants as Python or NumPy values.
-        values = map(jnp.asarray, _compat.evaluate(jaxpr, self.constants))
-        return self.tree.unflatten(
-            next(values) if leaf is _COMPUTED else leaf for leaf in self.leaves
-        )
+        results = (jnp.asarray(read(atom)) for atom in outputs)
+        return self.tree.unflatten(next(results) if v is _COMPUTED else v for v in self.leaves)
 
 
 def trace(
@@ -49,15 +78,17 @@ def trace(
     types = {i: leaf for i, leaf in enumerate(given) if isinstance(leaf, jax.ShapeDtypeStruct)}
     tree: Any = None
     static: list[Any] = []
+    escaped: list[tuple[Any, escapes.Slot]] = []
 
     def call(inputs: dict[int, jax.Array]) -> list[Any]:
         nonlocal tree, fn, args, kwargs
-        if inputs:
+        if takes_types:
             fn, args, kwargs = jax.tree.unflatten(structure, map(inputs.get, count(), given))
         leaves, tree = jax.tree.flatten(fn(*args, **kwargs))
         static.extend(_COMPUTED if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves)
-        _check_nothing_escapes(static, (fn, *args, *kwargs.values()))
-        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+        escaped.extend(escapes.find(_compat.current_trace(), (fn, args, kwargs, static)))
+        computed = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+        return computed + [tracer for tracer, _ in escaped]
 
     try:
         with frozen.keeps_primitive(True):
@@ -70,45 +101,24 @@ def trace(
             "fuse needs a pure function, but this one mutates an NNX module. Use "
             "jax_cudnn_bn.nnx.fuse, and pass the module to the function as an argument."
         ) from error
-    return Traced(traced.jaxpr, traced.consts, tree, static)
+    return Traced(traced.jaxpr, traced.consts, tree, static, escaped)
 
 
-def _check_nothing_escapes(static_results: Iterable[Any], arguments: Iterable[Any]) -> None:
-    for result in static_results:
-        if _holds_own_tracer(result):
-            raise TypeError(
-                f"fuse cannot return the arrays inside a {type(result).__name__}, which JAX does "
-                "not know as a container. Return a tuple or a dict, or register the type, for "
-                "example with jax.tree_util.register_dataclass."
-            )
-    for module in _bound_linen_modules(arguments):
-        if any(map(_compat.is_own_tracer, jax.tree.leaves(module.variables))):
-            raise TypeError(
-                f"fuse needs a pure function, but this one creates or updates the variables of "
-                f"{type(module).__name__}. Fuse the Linen model from outside: fuse(model.apply)."
-            )
+def _run(eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+    """In the precision that it was traced in."""
+    source = eqn.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), _compat.context_of(eqn):
+        has_rules = "_prim" in eqn.params or _compat.bodies(eqn)
+        return _compat.bind(eqn, *(map(_as_jax_array, operands) if has_rules else operands))
 
 
-def _holds_own_tracer(root: Any) -> bool:
-    found, seen = [root], {id(root)}
-    for value in found:  # It grows as the search goes on.
-        if _compat.is_own_tracer(value):
-            return True
-        if isinstance(value, _NOT_DATA) or len(found) > _MOST_OBJECTS_SEARCHED:
-            continue
-        is_function = isinstance(value, FunctionType)
-        for part in (value.__closure__ or ()) if is_function else gc.get_referents(value):
-            if id(part) not in seen:
-                seen.add(id(part))
-                found.append(part)
-    return False
-
-
-def _bound_linen_modules(arguments: Iterable[Any]) -> list[Any]:
-    """Those that the function is given, and the one whose method is calling it."""
-    linen = sys.modules.get("flax.linen.module")
-    if linen is None:
-        return []
-    owners = [getattr(value, "__self__", value) for value in arguments]
-    modules = [*owners, *linen._context.module_stack[-1:]]
-    return [m for m in modules if isinstance(m, linen.Module) and m.scope is not None]
+def _as_jax_array(value: Any) -> Any:
+    """Tracing makes a NumPy array of a constant one. A custom derivative rule could tell."""
+    if not isinstance(value, np.ndarray | numbers.Number):
+        return value
+    # A constant may become an argument of the whole program, which cannot be on a manual mesh.
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return jax.device_put(value)
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(value)

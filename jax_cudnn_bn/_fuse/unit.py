@@ -1,152 +1,173 @@
-"""One batch norm in a graph, and what it has taken in so far."""
+"""One batch norm, and the call that will take its place."""
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import jax
-import numpy as np
-from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
-from jax_cudnn_bn._fuse import matching
-from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of
-from jax_cudnn_bn._fuse.matching import Match
-from jax_cudnn_bn._primitives import frozen, norm, placement
-from jax_cudnn_bn._spec.call import Call
-from jax_cudnn_bn._spec.operands import Arrays, result_names
-from jax_cudnn_bn._spec.problem import Problem
+from jax_cudnn_bn._fuse import draft
+from jax_cudnn_bn._fuse.graph import Atom, Node, type_of
+from jax_cudnn_bn._fuse.views import Path
+from jax_cudnn_bn._kernels import route
+from jax_cudnn_bn._ops.call import Call
+from jax_cudnn_bn._ops.operands import Arrays, result_names
+from jax_cudnn_bn._ops.problem import Problem
+from jax_cudnn_bn._primitives import frozen, placement, stages
 
-NORMS = tuple(norm.PASSES)
+Run = Callable[[Arrays, Call], Arrays]
 
 
-def is_norm(eqn: JaxprEqn) -> bool:
-    return eqn.primitive in NORMS
+def _unchanged(array: jax.Array) -> jax.Array:
+    return array
+
+
+class Operand(NamedTuple):
+    """`make` gets the arrays of the `sources`."""
+
+    sources: tuple[Atom, ...]
+    make: Callable[..., jax.Array] = _unchanged
+
+    def combined(self, function: Callable[..., jax.Array], other: "Operand") -> "Operand":
+        def make(*arrays: jax.Array) -> jax.Array:
+            own = len(self.sources)
+            return function(self.make(*arrays[:own]), other.make(*arrays[own:]))
+
+        return Operand(self.sources + other.sources, make)
+
+
+class Result(NamedTuple):
+    """`make` gets the call's result of this name, and then the arrays of the `sources`."""
+
+    name: str
+    make: Callable[..., jax.Array] = _unchanged
+    sources: tuple[Atom, ...] = ()
 
 
 @dataclasses.dataclass(eq=False)
 class Unit:
-    """Patterns edit the graph through it, and write down what they did.
+    """Patterns change this description, never the graph.
 
     Attributes:
+      place: the equation in whose context the call runs, and at which the report points.
+      head: from a value to the call's x, unless x is only a part of one.
+      tail: from the call's y to the value that it now defines.
+      results: the other values that it defines.
+      run: computes them. A pattern may wrap it.
+      twin: a second y, for all its readers but the first.
+      taken: the nodes whose work it now does.
+      beside: other definitions that come with it.
       before, absorbed: what moved into the call, from before the norm and from after it.
+      source_names: how many of `before`, from the first, name the call's source.
       reason: why no more moved from after it.
       notes: what became of the layers around it.
-      is_folded: whether it has moved into the weights of its layer.
     """
 
-    graph: Graph
-    node: Node
+    place: JaxprEqn
+    primitive: stages.StagePrimitive
+    problem: Problem
+    operands: dict[str, Operand]
+    head: Path | None
+    tail: Path
+    results: dict[Var, Result]
+    run: Run
+    twin: Var | None = None
+    taken: list[Node] = dataclasses.field(default_factory=list)
+    beside: list[Node] = dataclasses.field(default_factory=list)
     before: list[str] = dataclasses.field(default_factory=list)
     absorbed: list[str] = dataclasses.field(default_factory=list)
+    source_names: int = 0
     reason: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
-    is_folded: bool = False
 
-    @property
-    def operation(self) -> Any:
-        return self.node.eqn.primitive
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "Unit":
+        """For a call of one of our own functions."""
+        primitive: Any = eqn.primitive
+        atoms, call = dict(zip(eqn.params["operands"], eqn.invars, strict=True)), eqn.params["call"]
+        problem = Problem.of(call, {name: type_of(atom) for name, atom in atoms.items()})
+        operands = {name: Operand((atom,)) for name, atom in atoms.items()}
+        head = Path.at(atoms["x"]) if isinstance(atoms["x"], Var) else None
+        y, *others = zip(eqn.outvars, map(Result, result_names(primitive.stage, call)), strict=True)
+        run = functools.partial(bind, primitive)
+        return cls(eqn, primitive, problem, operands, head, Path.at(y[0]), dict(others), run)
 
-    @property
-    def call(self) -> Call:
-        return self.node.eqn.params["call"]
-
-    @property
-    def operands(self) -> dict[str, Any]:
-        return dict(zip(self.node.eqn.params["operands"], self.node.eqn.invars, strict=True))
-
-    @property
-    def results(self) -> dict[str, Var]:
-        names = result_names(self.operation.pass_, self.call)
-        return dict(zip(names, self.node.eqn.outvars, strict=True))
+    def copy(self) -> "Unit":
+        parts = {
+            name: part.copy() for name, part in vars(self).items() if isinstance(part, dict | list)
+        }
+        return dataclasses.replace(self, **parts)  # type: ignore[arg-type]
 
     @property
     def y(self) -> Var:
-        return self.node.result
+        return self.tail.end
 
     @property
-    def problem(self) -> Problem:
-        return Problem.of(self.call, {name: type_of(v) for name, v in self.operands.items()})
+    def norm(self) -> Any:
+        return self.problem.norm
 
     @property
-    def joined_problem(self) -> Problem:
-        """The problem once the named vmaps around `fuse` have added their examples to it."""
-        problem, mesh = self.problem, type_of(self.operands["x"]).sharding.mesh
-        mapped = [name for name in problem.norm.replicas.names if name not in mesh.shape]
-        return problem.with_examples(math.prod(map(lax.axis_size, mapped))) if mapped else problem
-
-    @property
-    def is_pooled(self) -> bool:
-        """Whether the call ends in a max pool, and so can take in no more."""
-        return self.call.norm.pool is not None
+    def is_training(self) -> bool:
+        return self.primitive is stages.training
 
     @property
     def is_left_to_xla(self) -> bool:
-        return frozen.is_left_to_xla(self.problem)
+        return route.is_left_to_xla(self.problem)
 
-    def bind(self, arrays: Arrays, call: Call) -> Arrays:
-        return self.operation(placement.placed_like_x(arrays, call), call)
+    @property
+    def runs_as_written(self) -> bool:
+        """Another library's frozen norm does, unless something has moved into it."""
+        return self.norm.is_stock and self.is_left_to_xla and not self.taken
 
-    def replace(
-        self,
-        nodes: Sequence[Node],
-        build: Callable[[Arrays], Arrays],
-        operands: Mapping[str, Atom] | None = None,
-        results: Mapping[str, Var] | None = None,
-    ) -> None:
-        """Replaces the call and `nodes` by whatever `build` traces to.
+    def set_norm(self, **changes: Any) -> None:
+        self.problem = self.problem.with_norm(**changes)
 
-        It gets the call's operands and returns its results, with the given ones added or swapped.
-        """
-        inputs = self.operands | dict(operands or {})
-        outputs = self.results | dict(results or {})
+    def start_at(self, head: Path, nodes: Iterable[Node]) -> None:
+        """Takes x from further back. `head` leads from there to the call."""
+        self.head, self.operands["x"] = head, Operand((head.start,), head.follow)
+        self.taken += [*head.nodes, *nodes]
 
-        def function(*values: jax.Array) -> list[jax.Array]:
-            built = build(dict(zip(inputs, values, strict=True)))
-            return [built[name] for name in outputs]
+    def end_at(self, path: Path, nodes: Iterable[Node]) -> None:
+        """Takes in some nodes that follow y by a path. The last defines the new y."""
+        *_, last = nodes = [*path.nodes, *nodes]
+        self.tail = self.tail + path + Path.at(last.result)
+        self.taken += nodes
+        self.problem = self.problem.with_surroundings(reader="memory")
 
-        replaced = [self.node, *nodes]
-        added = self.graph.retrace(replaced, function, [*inputs.values()], [*outputs.values()])
-        for node in replaced:
-            self.graph.drop_unread(node.eqn.invars, matching.is_expansion)
-        self.node = next((node for node in added if is_norm(node.eqn)), self.node)
+    def take_source(self, problem: Problem, *names: str) -> None:
+        self.problem, self.source_names = problem, len(names)
+        self.before[:0] = names
 
-    def absorb(
-        self,
-        match: Match,
-        extend: Callable[[Arrays, Call], tuple[Arrays, Call]],
-        operands: Mapping[str, Atom] | None = None,
-        dtype: np.dtype | None = None,
-    ) -> None:
-        """Moves operations that follow y into the call, as `extend` says. Views go behind it.
+    def return_like_y(self) -> None:
+        """The kernels do best on x and y of one type, so a cast down from it stays outside."""
+        own, final = self.norm.dtype, type_of(self.y).dtype
+        if own != self.problem.dtype or final.itemsize >= own.itemsize:
+            self.set_norm(dtype=final)
 
-        The call returns `dtype`, or else the type that the operations had.
-        """
-        final = type_of(match.result).dtype
-        own, x_dtype = self.call.norm.dtype, self.problem.dtype
-        # The kernels do best on x and y of one type, so a cast down from that type stays outside.
-        keeps_type = own == x_dtype and final.itemsize < own.itemsize
-        call = self.call.with_norm(dtype=own if keeps_type else final if dtype is None else dtype)
+    def definition(self) -> Node:
+        operands, call, run = dict(self.operands), self.problem.call, self.run
+        results = {self.y: Result("y", self.tail.follow)} | self.results
+        parts: list[Operand | Result] = [*operands.values(), *results.values()]
+        inputs = [atom for part in parts for atom in part.sources]
 
-        def build(arrays: Arrays) -> Arrays:
-            results = self.bind(*extend(arrays, call.with_neighbours(reader="memory")))
-            return results | {"y": match.path.follow(results["y"]).astype(final)}
+        def compute(*values: jax.Array) -> list[jax.Array]:
+            given = iter(values)
+            arrays = {n: o.make(*(next(given) for _ in o.sources)) for n, o in operands.items()}
+            found = run(arrays, call)
+            return [
+                r.make(found[r.name], *(next(given) for _ in r.sources)) for r in results.values()
+            ]
 
-        self.replace(match.all_nodes, build, operands, {"y": match.result})
+        return draft.definition(self.place, inputs, list(results), compute, unit=self)
 
-    def rewrite_for_nvidia(self, node: Node, rewritten: Callable[..., jax.Array]) -> None:
-        """Computes a neighbour's one result another way, and on other platforms as before."""
-        eqn = node.eqn
-        original = functools.partial(eqn.primitive.bind, **eqn.params)
 
-        def either(*operands: jax.Array) -> list[jax.Array]:
-            return [lax.platform_dependent(*operands, cuda=rewritten, default=original)]
+def bind(primitive: stages.StagePrimitive, arrays: Arrays, call: Call) -> Arrays:
+    arrays = placement.placed_like_x(arrays, call)
+    is_plain = call.norm.frozen and route.is_left_to_xla(Problem.of(call, arrays))
+    return frozen.formula(arrays, call) if is_plain else primitive(arrays, call)
 
-        self.graph.retrace([node], either, eqn.invars, eqn.outvars)
 
-    def set_call(self, call: Call) -> None:
-        """For a change that leaves the operands and results as they are."""
-        eqn = self.node.eqn
-        self.graph.update(self.node, eqn.replace(params={**eqn.params, "call": call}))
+def unit_at(node: Node) -> Unit | None:
+    return node.eqn.params.get("unit")

@@ -1,9 +1,8 @@
 """Casts and reshapes, which an elementwise operation can be moved across."""
 
 import dataclasses
-import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,61 +42,80 @@ def is_view(node: Node) -> bool:
     return is_cast(node) or is_reshape(node)
 
 
+class Move(NamedTuple):
+    """A transpose or a reshape, from one type to another. Labelled axes may differ in size."""
+
+    before: Any
+    after: Any
+    labels: Labels
+
+    def __call__(self, array: jax.Array) -> jax.Array:
+        kept = [axis for axis in self.labels if axis is not None]
+        shape = [
+            n if a is None else array.shape[a]
+            for n, a in zip(self.after.shape, self.labels, strict=True)
+        ]
+        if kept != sorted(kept):  # Then any axis that has no label has size 1.
+            array = lax.transpose(array, [*kept, *(a for a in range(array.ndim) if a not in kept)])
+        sharding = self.after.sharding if self.after.sharding.mesh.explicit_axes else None
+        return (
+            array
+            if tuple(shape) == array.shape
+            else lax.reshape(array, shape, out_sharding=sharding)
+        )
+
+    def reversed(self) -> "Move":
+        return Move(self.after, self.before, inverted(self.labels, self.before.ndim))
+
+
 @dataclasses.dataclass(frozen=True)
 class Path:
-    """The views that lead from one value to another, none of which has any other use."""
+    """How one value's elements are rearranged in another, and the views on the way."""
 
     start: Var
+    end: Var
+    moves: tuple[Move, ...] = ()
     nodes: tuple[Node, ...] = ()
 
-    @property
-    def end(self) -> Var:
-        return self.nodes[-1].result if self.nodes else self.start
+    @classmethod
+    def at(cls, value: Var) -> "Path":
+        return cls(value, value)
 
-    @property
-    def dtypes(self) -> list[np.dtype]:
-        """Each type that the value has on the way."""
-        values = [self.start, *(node.result for node in self.nodes)]
-        return [dtype for dtype, _ in itertools.groupby(type_of(v).dtype for v in values)]
+    @classmethod
+    def through(cls, node: Node) -> "Path":
+        (start,) = node.eqn.invars
+        moves = (
+            () if is_cast(node) else (Move(start.aval, node.result.aval, axis_labels(node.eqn)),)
+        )
+        return cls(start, node.result, moves, (node,))  # type: ignore[arg-type]
+
+    def __add__(self, other: "Path") -> "Path":
+        """Any operations between the two must keep the axes."""
+        return Path(self.start, other.end, self.moves + other.moves, self.nodes + other.nodes)
 
     @property
     def labels(self) -> Labels:
         """For the axes of the end, among those of the start."""
         labels: Labels = list(range(type_of(self.start).ndim))
-        for eqn in self._reshapes:
-            labels = [None if axis is None else labels[axis] for axis in axis_labels(eqn)]
+        for move in self.moves:
+            labels = [None if axis is None else labels[axis] for axis in move.labels]
         return labels
 
     def follow(self, array: jax.Array) -> jax.Array:
-        """Rearranges an array like the start. Labelled axes may differ in size."""
-        for eqn in self._reshapes:
-            if eqn.primitive is primitives.transpose_p:
-                array = lax.transpose(array, eqn.params["permutation"])
-            else:
-                target = type_of(eqn.outvars[0])
-                sizes = zip(target.shape, axis_labels(eqn), strict=True)
-                shape = [size if axis is None else array.shape[axis] for size, axis in sizes]
-                array = _reshaped(array, shape, target)
+        """Rearranges an array like the start."""
+        for move in self.moves:
+            array = move(array)
         return array
 
     def retrace(self, array: jax.Array) -> jax.Array:
         """Takes an array like the end back to the start's shape."""
-        for eqn in reversed(self._reshapes):
-            if eqn.primitive is primitives.transpose_p:
-                array = lax.transpose(array, np.argsort(eqn.params["permutation"]).tolist())
-            else:
-                target = type_of(eqn.invars[0])
-                array = _reshaped(array, target.shape, target)
+        for move in reversed(self.moves):
+            array = move.reversed()(array)
         return array
 
-    @property
-    def _reshapes(self) -> list[JaxprEqn]:
-        return [node.eqn for node in self.nodes if not is_cast(node)]
 
-
-def _reshaped(array: jax.Array, shape: Any, like: Any) -> jax.Array:
-    sharding = like.sharding if like.sharding.mesh.explicit_axes else None
-    return lax.reshape(array, shape, out_sharding=sharding)
+def inverted(labels: Labels, rank: int) -> Labels:
+    return [labels.index(axis) if axis in labels else None for axis in range(rank)]
 
 
 def axis_labels(eqn: JaxprEqn) -> Labels:

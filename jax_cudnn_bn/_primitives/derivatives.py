@@ -18,58 +18,68 @@ from jax.experimental import jet
 from jax.interpreters import ad
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._backends import linear, xla
-from jax_cudnn_bn._primitives import norm, shift
-from jax_cudnn_bn._primitives.norm import Operation
+from jax_cudnn_bn._kernels import route
+from jax_cudnn_bn._kernels.family import Site
+from jax_cudnn_bn._ops import norm, operands
+from jax_cudnn_bn._ops.call import Call, Stage
+from jax_cudnn_bn._ops.operands import OUTPUTS, STATS, Y_SUMS, Arrays, only, result_names, without
+from jax_cudnn_bn._ops.problem import Problem, in_precision_of
+from jax_cudnn_bn._primitives import offset, stages
+from jax_cudnn_bn._primitives.stages import StagePrimitive
 from jax_cudnn_bn._primitives.tangents import by_pullback, for_reverse_mode
-from jax_cudnn_bn._routing import route
 from jax_cudnn_bn._running import collectives, steps
-from jax_cudnn_bn._spec import operands
-from jax_cudnn_bn._spec.call import Call, Pass
-from jax_cudnn_bn._spec.operands import LAYER, OUTPUTS, STATS, Arrays, only, result_names, without
-from jax_cudnn_bn._spec.problem import Problem, in_precision_of
-
-# What the statistics depend on.
-_INPUTS = ("x", *LAYER, "shift")
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _tied_to_backward(operation: Operation, call: Call, arrays: Arrays, results: Arrays) -> Arrays:
-    """y, out of the `results` that a forward pass has computed from `arrays`."""
-    return only(results, *OUTPUTS)
+def _tied_to_backward(
+    primitive: StagePrimitive, call: Call, arrays: Arrays, results: Arrays
+) -> Arrays:
+    """y, out of the `results` that a forward stage has computed from `arrays`."""
+    return _outputs(call, arrays, results)
 
 
-def _save(_: Operation, call: Call, arrays: Arrays, results: Arrays) -> tuple[Arrays, Any]:
-    own = shift.own_moments(arrays, call) if "shift" in arrays else None
-    return only(results, *OUTPUTS), (operands.for_backward(call, arrays, results), own)
+def _outputs(call: Call, arrays: Arrays, results: Arrays) -> Arrays:
+    sums = _like_sums(results["y_mean"], arrays["x"]) if call.measures else ()
+    return only(results, *OUTPUTS) | dict(zip(Y_SUMS, sums, strict=False))
+
+
+def _like_sums(mean: jax.Array, x: jax.Array) -> list[jax.Array]:
+    """Stand-ins for one device's two sums, of which only the type is read."""
+    return [_compat.varying_like(mean, x)] * 2
+
+
+def _save(_: StagePrimitive, call: Call, arrays: Arrays, results: Arrays) -> tuple[Arrays, Any]:
+    own = offset.own_moments(arrays, call) if "offset" in arrays else None
+    return _outputs(call, arrays, results), (operands.for_backward(call, arrays, results), own)
 
 
 def _backward(
-    operation: Operation, call: Call, kept: Any, cotangents: Arrays
+    primitive: StagePrimitive, call: Call, kept: Any, cotangents: Arrays
 ) -> tuple[dict[str, jax.Array | None], None]:
     saved, own = kept
-    arrays = saved | {f"d{name}": array for name, array in only(cotangents, *OUTPUTS).items()}
+    arrays = saved | {f"d{name}": array for name, array in cotangents.items()}
     given = operands.given_names(Problem.of(call, saved))
     with in_precision_of(call.norm.dtype, saved["x"].dtype):
-        results = norm.PASSES[operation][1](arrays, call)
-        if operation is norm.inference:
+        results = stages.bind(stages.PAIRS[primitive][1], call, arrays)
+        if primitive is stages.inference:
             given = (*given, "mean", "var")
-            results |= _frozen_gradients(arrays | results, call)
+            results |= _through_given_statistics(arrays | results, call)
         if own:
-            results["dshift"] = shift.gradient(arrays | results, own, call)
-    return {name: results.get(operands.gradient_of(name) or "") for name in given}, None
+            results["doffset"] = offset.gradient(arrays | results, own, call)
+    return {name: results.get(f"d{name}") for name in given}, None
 
 
 _tied_to_backward.defvjp(_save, _backward)
 
 
-def _frozen_gradients(arrays: Arrays, call: Call) -> Arrays:
-    """dx is left to XLA, which can fuse it with whatever the statistics' gradients add to it."""
+def _through_given_statistics(arrays: Arrays, call: Call) -> Arrays:
+    """Without a layer, dx is left to XLA, which can fuse it with what the statistics add to it."""
     problem = Problem.of(call, arrays)
-    rstd = xla.inverse_deviation(problem, arrays["var"])
+    rstd = norm.inverse_deviation(problem, arrays["var"])
     slope = arrays["scale"] * rstd
+    dx = arrays["dx"] if call.layer else norm.direct_term(problem, arrays).astype(problem.dtype)
     return {
-        "dx": xla.frozen_input_gradient(problem, arrays).astype(problem.dtype),
+        "dx": dx,
         "dmean": -slope * arrays["dbias"],
         "dvar": -0.5 * slope * rstd * arrays["dscale"],
     }
@@ -83,95 +93,110 @@ def _tangents_of(function: Callable[[Arrays], Arrays], arrays: Arrays, tangents:
 
 def _stats_tangents(arrays: Arrays, tangents: Arrays, call: Call) -> Arrays:
     """Kept out of the `custom_vjp`, so that JAX's own rules decide how replicas' cotangents add."""
-    moving = only(tangents, *_INPUTS)
-    if not moving:
+    call = call.bare(arrays["x"].dtype)
+    inputs = ("x", "offset", *call.parameters)
+    if not (moving := only(tangents, *inputs)):
         return {}
-    given = only(arrays, *_INPUTS, "mask", "mean", "count")
-    return _linearised_moments(call.bare(arrays["x"].dtype), given, moving)
+    names = tuple(moving)
+
+    def pullback(kept: Arrays, cotangents: list[jax.Array]) -> Arrays:
+        with in_precision_of(kept["x"].dtype):
+            problem = Problem.of(call, kept)
+
+            def normalised_tensor(moving: Arrays) -> jax.Array:
+                given = kept | moving
+                z = given["x"].astype(problem.stats_dtype)
+                z = call.source(problem, z, given) if call.source else z
+                return z + problem.spread(given["offset"]) if "offset" in given else z
+
+            z, to_inputs = jax.vjp(normalised_tensor, only(kept, *names))
+            return to_inputs(norm.through_sums(problem, kept | {"x": z}, *cotangents))[0]
+
+    like = _like_sums(arrays["mean"], arrays["x"])
+    sums = by_pullback(pullback, only(arrays, *inputs, "mask", "mean"), moving, like)
+    return dict(zip(STATS, _moment_tangents(sums, arrays["count"], call), strict=False))
 
 
-# The checkpoint saves x for backward, which is saved anyway, rather than a centred copy of it.
-@functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
-def _linearised_moments(call: Call, arrays: Arrays, tangents: Arrays) -> Arrays:
-    problem, replicas = Problem.of(call, arrays), call.norm.replicas
-
-    def normalised_tensor(moving: Arrays) -> jax.Array:
-        given = arrays | moving
-        x = given["x"]
-        if "weights" in given:
-            wide = (given[name].astype(problem.stats_dtype) for name in ("x", "weights"))
-            x = linear.project(call.norm.channel_axes[0], *wide)
-        if "input_bias" in given:
-            x = xla.activated_input(problem, x, given["input_bias"])
-        return xla.shifted(problem, x, given["shift"]) if "shift" in given else x
-
-    x, dx = jax.jvp(normalised_tensor, (only(arrays, *tangents),), (tangents,))
-    sums = jnp.stack(xla.moment_tangents(problem, arrays | {"x": x}, dx))
-    x_varies, mean_varies = (_compat.varying_axes(jax.typeof(arrays[n])) for n in ("x", "mean"))
-    typed = tuple(name for name in replicas.names if name in x_varies - mean_varies)
+def _moment_tangents(own: Sequence[jax.Array], count: jax.Array, call: Call) -> list[jax.Array]:
+    """Those of a mean and a variance, from those of this device's two sums."""
+    replicas, sums = (
+        call.norm.replicas,
+        collectives.sum_channels(jnp.stack(own), call.norm.merged_rank),
+    )
+    varying = _compat.varying_axes(jax.typeof(sums)) - _compat.varying_axes(jax.typeof(count))
+    typed = tuple(name for name in replicas.names if name in varying)
     others = tuple(name for name in replicas.names if name not in typed)
     sums = collectives.replica_sum(sums, replicas._replace(names=others))
     if typed:
         sums = lax.psum(sums, typed)
-    dmean, dvar = jnp.unstack(sums / jnp.maximum(arrays["count"], 1)[None])
-    return {"mean": dmean, "var": dvar}
+    return list(jnp.unstack(sums / jnp.maximum(count, 1)[None]))
 
 
 def _output_tangents(
-    operation: Operation, call: Call, arrays: Arrays, results: Arrays, tangents: Arrays
+    primitive: StagePrimitive, call: Call, arrays: Arrays, results: Arrays, tangents: Arrays
 ) -> Arrays:
-    if not (call.settings.forward_mode and tangents):
-        tied = functools.partial(_tied_to_backward, operation, call, results=results)
-        return _tangents_of(tied, arrays, for_reverse_mode(tangents))
     names = tuple(tangents)
 
     def pullback(kept: Any, cotangents: Arrays) -> Arrays:
-        return only(_backward(operation, call, kept, cotangents)[0], *names)
+        return only(_backward(primitive, call, kept, cotangents)[0], *names)
 
-    outputs, kept = _save(operation, call, arrays, results)
-    return by_pullback(pullback, kept, tangents, outputs, call.norm.replicas.names)
+    if call.settings.forward_mode and tangents:
+        outputs, kept = _save(primitive, call, arrays, results)
+        found = by_pullback(pullback, kept, tangents, outputs, call.norm.replicas.names)
+    else:
+        tied = functools.partial(_tied_to_backward, primitive, call, results=results)
+        found = _tangents_of(tied, arrays, for_reverse_mode(tangents))
+    if call.measures:
+        sums = [found.pop(name) for name in Y_SUMS]
+        found["y_mean"], found["y_var"] = _moment_tangents(sums, results["y_count"], call)
+    return found
 
 
 def _jvp_by_kernels(
-    operation: Operation, arrays: Arrays, tangents: Arrays, call: Call
+    primitive: StagePrimitive, arrays: Arrays, tangents: Arrays, call: Call
 ) -> tuple[Arrays, Arrays]:
-    call = route.for_backward(operation.pass_, Problem.of(call, arrays)).call
-    results = norm.PASSES[operation][0](arrays, call)
-    found = _output_tangents(operation, call, arrays, results, without(tangents, "factor"))
+    call = route.for_backward(primitive.stage, Problem.of(call, arrays)).call
+    results = stages.bind(primitive.stage, call, arrays)
+    found = _output_tangents(primitive, call, arrays, results, without(tangents, "factor"))
     if "factor" in tangents:  # Rare, since a branch is mostly scaled by a random mask.
-        formula = _formula("normalise", arrays, call)
-        more = _tangents_of(formula, arrays | only(results, *STATS), only(tangents, "factor"))
+        given = arrays | only(results, *STATS)
+        more = _by_formula("normalise", call, given, results, only(tangents, "factor"))
         found = {name: found[name] + more[name] for name in found}
-    if operation is not norm.inference:
+    if primitive is stages.training:
         found |= _stats_tangents(arrays | results, tangents, call)
     return results, found
 
 
 def _jvp_by_formula(
-    operation: Operation, arrays: Arrays, tangents: Arrays, call: Call
+    primitive: StagePrimitive, arrays: Arrays, tangents: Arrays, call: Call
 ) -> tuple[Arrays, Arrays]:
-    results, pass_ = operation(arrays, call), operation.pass_
-    stats_tangents: Arrays = {}
-    if pass_ in ("moments", "forward"):
-        arrays = arrays | only(results, *STATS)
-        stats_tangents = _stats_tangents(arrays, tangents, call)
-        if pass_ == "moments":
-            return results, stats_tangents
-        pass_ = "normalise"
-    formula = _formula(pass_, arrays, call)
-    return results, _tangents_of(formula, arrays, tangents | stats_tangents) | stats_tangents
+    results, stage = primitive(arrays, call), primitive.stage
+    if stage not in ("moments", "forward"):
+        return results, _by_formula(stage, call, arrays, results, tangents)
+    arrays = arrays | only(results, *STATS)
+    found = _stats_tangents(arrays, tangents, call)
+    if stage == "forward":
+        found |= _by_formula("normalise", call, arrays, results, tangents | found)
+    return results, found
 
 
-def _formula(pass_: Pass, arrays: Arrays, call: Call) -> Callable[[Arrays], Arrays]:
-    plain = call.with_settings(implementation="xla").with_saved(reserve_bytes=0)
-    if pass_ == "normalise":
-        plain = plain.with_saved(gate_axis=None)
-    problem = Problem.of(plain, arrays, partitioned=True)
-    return functools.partial(steps.run, pass_, problem, route.Site(replicas=call.norm.replicas))
+def _by_formula(
+    stage: Stage, call: Call, arrays: Arrays, results: Arrays, tangents: Arrays
+) -> Arrays:
+    plain = call.with_settings(implementation="xla")
+    if stage == "normalise":
+        plain = plain.with_saved(gate_axis=None).replace(measures=False)
+    problem, site = Problem.of(plain, arrays, partitioned=True), Site(replicas=call.norm.replicas)
+    found = _tangents_of(functools.partial(steps.run, stage, problem, site), arrays, tangents)
+    if stage == "normalise" and call.measures:
+        y = {"x": results["y"], "mean": results["y_mean"], "count": results["y_count"]}
+        moments = _stats_tangents(y, {"x": found["y"]}, call.measuring())
+        found |= {f"y_{name}": tangent for name, tangent in moments.items()}
+    return found
 
 
 def _rule(
-    operation: Operation,
+    primitive: StagePrimitive,
     values: Sequence[jax.Array],
     value_tangents: Sequence[Any],
     *,
@@ -184,19 +209,22 @@ def _rule(
         for name, tangent in zip(operands, value_tangents, strict=True)
         if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
     }
-    jvp = _jvp_by_kernels if operation in norm.PASSES else _jvp_by_formula
+    jvp = _jvp_by_kernels if primitive in stages.PAIRS else _jvp_by_formula
     with in_precision_of(call.norm.dtype, arrays["x"].dtype):
-        results, tangents = jvp(operation, arrays, tangents, call)
-    names = result_names(operation.pass_, call, "weights" in arrays)
-    zeros = {name: ad.Zero(jax.typeof(results[name]).to_tangent_aval()) for name in names}
+        results, tangents = jvp(primitive, arrays, tangents, call)
+    names = result_names(primitive.stage, call)
+    zeros = {
+        name: ad.Zero(jax.typeof(results[name]).to_tangent_aval())
+        for name in without(results, *tangents)
+    }
     return [results[name] for name in names], [(zeros | tangents)[name] for name in names]
 
 
 def _taylor_rule(
-    operation: Operation, values: Any, series: Any, *, operands: tuple[str, ...], call: Call
+    primitive: StagePrimitive, values: Any, series: Any, *, operands: tuple[str, ...], call: Call
 ) -> tuple[Any, Any]:
     """`jet` has no rules for what the formula holds, so the terms are nested derivatives."""
-    bind = functools.partial(operation.bind, operands=operands)
+    bind = functools.partial(primitive.bind, operands=operands)
     call = call.with_settings(forward_mode=True)
 
     def along_curve(t: jax.Array) -> Any:
@@ -215,6 +243,6 @@ def _taylor_rule(
     return bind(*values, call=call), list(map(list, zip(*terms, strict=True)))
 
 
-for _operation in norm.ALL:
-    jet.jet_rules[_operation] = functools.partial(_taylor_rule, _operation)
-    ad.primitive_jvps[_operation] = functools.partial(_rule, _operation)
+for _primitive in stages.ALL:
+    jet.jet_rules[_primitive] = functools.partial(_taylor_rule, _primitive)
+    ad.primitive_jvps[_primitive] = functools.partial(_rule, _primitive)

@@ -1,4 +1,4 @@
-"""Lowers a pass so that each device runs it on its own shard of x."""
+"""Lowers a stage so that each device runs it on its own shard of x."""
 
 import dataclasses
 import functools
@@ -17,33 +17,41 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._backends.interface import Target
-from jax_cudnn_bn._routing.route import Site, is_pinned, route
+from jax_cudnn_bn._kernels.family import Site, Target
+from jax_cudnn_bn._kernels.route import is_pinned, unfolded
+from jax_cudnn_bn._ops import gate
+from jax_cudnn_bn._ops.call import Call, Replicas, Stage
+from jax_cudnn_bn._ops.operands import STATS, Arrays, axes_of, only, result_names
+from jax_cudnn_bn._ops.problem import Problem, in_precision_of
 from jax_cudnn_bn._running import steps
 from jax_cudnn_bn._running.shards import Shards
-from jax_cudnn_bn._spec import gate
-from jax_cudnn_bn._spec.call import Call, Pass, Replicas
-from jax_cudnn_bn._spec.operands import STATS, Arrays, axes_of, only, result_names
-from jax_cudnn_bn._spec.problem import Problem, in_precision_of
 from jax_cudnn_bn._version import __version__
 
 
-def lower(ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], pass_: Pass, call: Call) -> Any:
+def lower(
+    ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], stage: Stage, call: Call
+) -> Any:
     avals: dict[str, Any] = dict(zip(values, ctx.avals_in, strict=True))
     if call.norm.is_stock and _compat.is_export(ctx) and not is_pinned(call):
         call = call.with_settings(implementation="xla")  # `jax.export` rejects unknown calls.
-    names = result_names(pass_, call, "weights" in values)
-    if pass_ == "forward" and call.norm.pool:
-        # Each on its own, so that the moments keep their kernel where XLA must run the pool.
-        ctx, measure = _plan(ctx, only(avals, "x"), "moments", call.bare(avals["x"].dtype))
+    names = result_names(stage, call)
+    for name in set(call.norm.replicas.names).difference(_compat.mesh(ctx).axis_names):
+        raise NameError(
+            f"The statistics span the axis {name!r}, which is unbound here. Call a pullback inside "
+            "the same vmap or shard_map as its jax.vjp."
+        )
+    if stage == "forward" and call.layer and not call.source:
+        # Each on its own, so that the moments keep their kernel where XLA must run the layer.
+        measured = only(avals, "x", "mask", "offset")
+        ctx, measure = _plan(ctx, measured, "moments", call.bare(avals["x"].dtype))
         with_stats = avals | dict.fromkeys(STATS, avals["scale"])
-        ctx, normalise = _plan(ctx, with_stats, "normalise", call.local())
+        ctx, normalise = _plan(ctx, with_stats, "normalise", call)
 
         def run(arrays: Arrays) -> Arrays:
-            stats = measure(only(arrays, "x"))
+            stats = measure(only(arrays, *measured))
             return stats | normalise(arrays | stats)
     else:
-        ctx, run = _plan(ctx, avals, pass_, call)
+        ctx, run = _plan(ctx, avals, stage, call)
 
     def flat(*operands: jax.Array) -> list[jax.Array]:
         results = run(dict(zip(values, operands, strict=True)))
@@ -54,13 +62,13 @@ def lower(ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], pass_: Pass,
 
 
 def _plan(
-    ctx: mlir.LoweringRuleContext, avals: Mapping[str, Any], pass_: Pass, call: Call
+    ctx: mlir.LoweringRuleContext, avals: Mapping[str, Any], stage: Stage, call: Call
 ) -> tuple[mlir.LoweringRuleContext, Callable[..., Arrays]]:
-    """The function that runs the pass on every device, and the context to lower it in."""
+    """The function that runs the stage on every device, and the context to lower it in."""
     problem, mesh = Problem.of(call, avals), avals["x"].sharding.mesh
     target = Target(_compat.platform(ctx), _compat.devices(ctx))
     site = Site(target, replicas=call.norm.replicas.on(_compat.mesh(ctx)))
-    names = result_names(pass_, call, "weights" in avals)
+    names = result_names(stage, call)
     devices = _compat.unpartitioned_devices(ctx)
     device = None if _compat.is_export(ctx) else _compat.any_device(ctx)
 
@@ -69,7 +77,7 @@ def _plan(
         partitioned = devices > 1 and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
         problem = problem.replace(partitioned=partitioned)
         shards = Shards.of(problem, mesh, avals["x"].sharding.spec)
-        run = functools.partial(shards.run, pass_, site, tune_on=device)
+        run = functools.partial(shards.run, stage, site, tune_on=device)
         if mesh.explicit_axes:
             run = _under_shard_map(run, shards, tuple(avals), names)
     elif (
@@ -77,12 +85,12 @@ def _plan(
         and not _compat.manual_axes(ctx)
         and _compat.uses_shardy()
         and (mesh := _mesh_of(devices, mesh))
-        and _takes_a_kernel(pass_, problem, site, mesh)
+        and _takes_a_kernel(stage, problem, site, mesh)
     ):
         ctx = _compat.with_mesh(ctx, mesh)
-        run = _under_custom_partitioning(pass_, problem, site, tuple(avals), devices)
+        run = _under_custom_partitioning(stage, problem, site, tuple(avals), devices)
     else:
-        run = functools.partial(steps.run, pass_, problem.replace(partitioned=True), site)
+        run = functools.partial(steps.run, stage, problem.replace(partitioned=True), site)
 
     return ctx, run
 
@@ -122,16 +130,16 @@ def _mesh_of(devices: int, declared: AbstractMesh) -> AbstractMesh | None:
     return AbstractMesh(sizes, names, auto) if devices == 1 else None
 
 
-def _takes_a_kernel(pass_: Pass, problem: Problem, site: Site, mesh: AbstractMesh) -> bool:
+def _takes_a_kernel(stage: Stage, problem: Problem, site: Site, mesh: AbstractMesh) -> bool:
     """Also raises `UnsupportedError` now: from a partition callback it would lose its type."""
     sharded = dataclasses.replace(site, shards=Replicas(mesh.axis_names), is_automatic=True)
-    return any(step.backend != "xla" for step in route(pass_, problem, sharded))
+    return any(step.backend != "xla" for step in unfolded(stage, problem, sharded)[0])
 
 
 def _under_custom_partitioning(
-    pass_: Pass, problem: Problem, site: Site, operands: tuple[str, ...], devices: int
+    stage: Stage, problem: Problem, site: Site, operands: tuple[str, ...], devices: int
 ) -> Callable[[Arrays], Arrays]:
-    results = result_names(pass_, problem, "weights" in operands)
+    results = result_names(stage, problem)
     axis = problem.saved.gate_axis
     whole_gate = axis is not None and problem.shape[axis] % (gate.BITS_PER_BYTE * devices) != 0
 
@@ -150,19 +158,19 @@ def _under_custom_partitioning(
         shards = Shards.of(problem, mesh, spec, whole_gate)
         return (
             mesh,
-            flat(functools.partial(shards.run, pass_, site)),
+            flat(functools.partial(shards.run, stage, site)),
             tuple(NamedSharding(mesh, shards.spec(name)) for name in results),
             tuple(NamedSharding(mesh, shards.spec(name)) for name in operands),
         )
 
     # The wrapped function only supplies result types.
     formula = problem.with_settings(implementation="xla")
-    call = custom_partitioning(flat(functools.partial(steps.run, pass_, formula, site)))
+    call = custom_partitioning(flat(functools.partial(steps.run, stage, formula, site)))
     call.def_partition(partition, sharding_rule=_rule(problem, operands, results, whole_gate))
 
     def partitioned(arrays: Arrays) -> Arrays:
         # The persistent cache does not see what the callback captures, but it does see metadata.
-        with set_xla_metadata(batch_norm=f"{__version__} {pass_} {problem.call}"):
+        with set_xla_metadata(batch_norm=f"{__version__} {stage} {problem.call}"):
             return dict(zip(results, call(*arrays.values()), strict=True))
 
     return partitioned

@@ -7,10 +7,10 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from jax_cudnn_bn import _compat
+from jax_cudnn_bn._ops.call import Call
+from jax_cudnn_bn._ops.operands import Arrays
+from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._running.shards import Shards
-from jax_cudnn_bn._spec.call import Call
-from jax_cudnn_bn._spec.operands import Arrays
-from jax_cudnn_bn._spec.problem import Problem
 
 
 def placed_like_x(arrays: Arrays, call: Call) -> Arrays:

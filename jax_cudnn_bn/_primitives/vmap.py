@@ -11,15 +11,11 @@ import jax.numpy as jnp
 from jax.interpreters import batching
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._backends import linear, xla
-from jax_cudnn_bn._primitives import norm, shift
-from jax_cudnn_bn._primitives.norm import Operation
-from jax_cudnn_bn._running import collectives, steps
-from jax_cudnn_bn._spec.call import Call
-from jax_cudnn_bn._spec.operands import (
+from jax_cudnn_bn._ops import apart
+from jax_cudnn_bn._ops.call import Call, Stage, with_new_axis
+from jax_cudnn_bn._ops.operands import (
     BRANCH,
     BROADCAST,
-    PER_CHANNEL,
     STATS,
     SUMS,
     Arrays,
@@ -28,7 +24,12 @@ from jax_cudnn_bn._spec.operands import (
     result_names,
     without,
 )
-from jax_cudnn_bn._spec.problem import Problem, in_precision_of
+from jax_cudnn_bn._ops.problem import Problem, in_precision_of
+from jax_cudnn_bn._primitives import offset, stages
+from jax_cudnn_bn._primitives.stages import StagePrimitive
+from jax_cudnn_bn._running import steps
+
+Run = Callable[[Arrays, Call], Arrays]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,13 +56,15 @@ class _Batch:
     def maps(self, *names: str) -> bool:
         return any(name in self.dims for name in names)
 
-    def apply(self, function: Callable[..., Arrays], *names: str) -> "_Batch":
-        """A function of some of the arrays, for each example."""
-        arrays = [self.arrays[name] for name in names]
-        if not self.maps(*names):
-            return self.unmapped(function(*arrays))
-        results = jax.vmap(function, [self.dims.get(name) for name in names])(*arrays)
-        return _Batch(self.axis_data, results, dict.fromkeys(results, 0))
+    @property
+    def maps_a_vector(self) -> bool:
+        return not all(map(has_rank_of_x, self.dims))
+
+    def apply(self, function: Callable[[Arrays], Arrays]) -> "_Batch":
+        """A function of one example's arrays, under the same vmap."""
+        return _Batch(
+            self.axis_data, *_compat.mapped(self.axis_data, function, self.arrays, self.dims)
+        )
 
     def with_branch_alike(self) -> "_Batch":
         """The factor and the choice share a shape, so if one is mapped the other must be."""
@@ -93,101 +96,91 @@ class _Batch:
         return self.unmapped(only(self.arrays, *names) | once)
 
 
-def _grouped(operation: Operation, batch: _Batch, call: Call) -> _Batch:
+def _grouped(primitive: StagePrimitive, batch: _Batch, call: Call) -> _Batch:
     """Every example is a problem of its own."""
-    call = call.with_axis_at(0).with_norm(group_rank=call.norm.group_rank + 1)
-    results = operation({name: batch.at(name, 0) for name in batch.arrays}, call)
+    arrays = {name: batch.at(name, 0) for name in batch.arrays}
+    call = call.moved(with_new_axis(arrays["x"].ndim - 1, 0))
+    results = primitive(arrays, call.with_norm(group_rank=call.norm.group_rank + 1))
     return _Batch(batch.axis_data, results, dict.fromkeys(results, 0))
 
 
-def _joined(operation: Callable[[Arrays, Call], Arrays], batch: _Batch, call: Call) -> _Batch:
-    """The examples form one problem. No per-channel operand may be mapped."""
+def _joined(run: Run, batch: _Batch, call: Call) -> _Batch:
+    """The examples form one problem. Only operands of x's rank may be mapped."""
     position = call.norm.group_rank
     moved = {name: batch.at(name, position) for name in filter(has_rank_of_x, batch.arrays)}
-    results = operation(batch.arrays | moved, call.with_axis_at(position))
+    results = run(batch.arrays | moved, call.moved(with_new_axis(moved["x"].ndim - 1, position)))
     return _Batch(batch.axis_data, results, dict.fromkeys(filter(has_rank_of_x, results), position))
 
 
-def _independent(operation: Operation, batch: _Batch, call: Call) -> _Batch:
+def _independent(primitive: StagePrimitive, batch: _Batch, call: Call) -> _Batch:
     if not batch.dims:
-        return batch.unmapped(operation(batch.arrays, call))
-    if operation.pass_ in ("normalise", "input_gradient") and not batch.maps(*PER_CHANNEL):
-        return _joined(operation, batch, call)
-    results = _grouped(operation, batch, call)
-    has_own_stats = batch.maps("x", "mask", "shift", "input_bias")
+        return batch.unmapped(primitive(batch.arrays, call))
+    is_elementwise = primitive.stage in ("normalise", "input_gradient") and not call.measures
+    if is_elementwise and not batch.maps_a_vector:
+        return _joined(primitive, batch, call)
+    if not all(layer.takes_groups for layer in call.layers):
+        return _apart(primitive, batch, call)
+    results = _grouped(primitive, batch, call)
+    has_own_stats = batch.maps(
+        "x", "mask", "offset", *(call.source.parameters if call.source else ())
+    )
     return results if has_own_stats else results | results.common(*STATS)
 
 
-def _synchronised_forward(operation: Operation, batch: _Batch, call: Call) -> _Batch:
-    if not batch.maps("scale", "bias"):
-        if operation in norm.PASSES and "shift" in batch.arrays and not call.norm.replicas.names:
-            bind = functools.partial(shift.outside, operation, shift=batch.arrays["shift"])
-            return _joined(bind, batch.without("shift"), call)
-        return _joined(operation, batch, call)
-    bare = call.bare(batch.arrays["x"].dtype)
-    stats = _joined(norm.moments, batch.only("x", "mask"), bare)
-    normalise = norm.inference if operation is norm.training else norm.normalise
-    operands = batch | stats.only("mean", "var")
-    return stats | _independent(normalise, operands, call.local())
-
-
-def _synchronised_backward(batch: _Batch, call: Call) -> _Batch:
-    """The pass runs inside the map, so each example needs its own parameter gradients."""
+def _synchronised(primitive: StagePrimitive, batch: _Batch, call: Call) -> _Batch:
+    """The statistics span the examples."""
+    joined = call.with_norm(replicas=call.norm.replicas.without(batch.axis_data.name))
+    if primitive.stage in ("forward", "moments", "normalise") and not batch.maps_a_vector:
+        if (
+            "offset" in batch.arrays
+            and primitive in stages.PAIRS
+            and not joined.norm.replicas.names
+        ):
+            return _joined(functools.partial(offset.outside, primitive), batch, joined)
+        return _joined(primitive, batch, joined)
+    # From here on, each example has parameters of its own, or needs their gradients.
+    if call.layers:
+        return _apart(primitive, batch, call)
+    if "offset" in batch.arrays and (batch.maps("offset") or primitive.stage != "backward"):
+        return batch.apply(functools.partial(_with_offset_added, primitive, call))
+    if primitive.stage == "forward":
+        return batch.apply(functools.partial(_split_forward, primitive, call))
     batch |= batch.common(*STATS)
-    local = call.local()
-    operands = batch.without("count", "y")
     if call.settings.implementation == "cudnn" and not batch.maps("scale", "bias"):
-        formula = local.with_settings(implementation="xla")
-        sums = _grouped(norm.gradient_sums, operands, formula).only(*SUMS)
-        return _joined(norm.backward, batch, call) | sums
-
-    sums = _grouped(norm.gradient_sums, operands, local)
-    scaled = jnp.stack([(sums.arrays[name] * batch.at("scale", 0)).sum(0) for name in SUMS])
-    totals = collectives.replica_sum(scaled, call.norm.replicas)
-    operands = batch.without("gate", "y") | sums
-    operands |= batch.unmapped(dict(zip(SUMS, jnp.unstack(totals), strict=True)))
-    return sums | _independent(norm.input_gradient, operands, local)
+        formula = call.local().with_settings(implementation="xla")
+        sums = _grouped(stages.OF_STAGE["gradient_sums"], batch.without("count"), formula)
+        return _joined(primitive, batch, joined) | sums.only(*SUMS)
+    return batch.apply(functools.partial(_split_backward, call))
 
 
-def _with_layer_apart(operation: Operation, batch: _Batch, call: Call, named: bool) -> _Batch:
-    axis = call.norm.channel_axes[0]
-    product = batch.apply(lambda *layer: {"x": linear.project(axis, *layer)}, "x", "weights")
-    results = _map(norm.WITHOUT_LAYER[operation], batch.without("weights") | product, call, named)
-    if "dx" not in results.arrays:
-        return results
+def _apart(primitive: StagePrimitive, batch: _Batch, call: Call) -> _Batch:
+    def run(stage: Stage, call: Call, arrays: Arrays) -> Arrays:
+        return (primitive if stage == primitive.stage else stages.OF_STAGE[stage])(arrays, call)
 
-    def gradients(x: jax.Array, weights: jax.Array, cotangent: jax.Array) -> Arrays:
-        pullback = jax.vjp(functools.partial(linear.project, axis), x, weights)[1]
-        return dict(zip(("dx", "dweights"), pullback(cotangent), strict=True))
-
-    return results | (batch | results).apply(gradients, "x", "weights", "dx")
+    return batch.apply(functools.partial(apart.run, run, primitive.stage, call))
 
 
-def _with_shift_added(batch: _Batch, call: Call) -> _Batch:
-    def add(x: jax.Array, shift: jax.Array) -> Arrays:
-        return {"x": xla.shifted(Problem.of(call, {"x": x}), x, shift).astype(x.dtype)}
+def _with_offset_added(primitive: StagePrimitive, call: Call, arrays: Arrays) -> Arrays:
+    problem = Problem.of(call, arrays)
+    x = arrays["x"].astype(problem.stats_dtype) + problem.spread(arrays["offset"])
+    return primitive(without(arrays, "offset") | {"x": x.astype(problem.dtype)}, call)
 
-    return batch.without("shift") | batch.apply(add, "x", "shift")
+
+def _split_forward(primitive: StagePrimitive, call: Call, arrays: Arrays) -> Arrays:
+    stats = stages.bind("moments", call.bare(arrays["x"].dtype), only(arrays, "x", "mask"))
+    normalise = stages.inference if primitive is stages.training else stages.OF_STAGE["normalise"]
+    return stats | normalise(arrays | only(stats, "mean", "var"), call.local())
 
 
-def _map(operation: Operation, batch: _Batch, call: Call, named: bool) -> _Batch:
-    """`named` says that the statistics span the examples."""
-    shares_parameters = not batch.maps("weights", "shift", "scale", "bias")
-    # The linear kernels know no groups, and give no gradients for single examples.
-    is_one_problem = named and shares_parameters and operation is norm.linear_training
-    if "weights" in batch.arrays and (named or batch.dims) and not is_one_problem:
-        return _with_layer_apart(operation, batch, call, named)
-    if not named:
-        return _independent(operation, batch, call)
-    if "shift" in batch.arrays and not shares_parameters:
-        batch = _with_shift_added(batch, call)
-    if operation is norm.backward:
-        return _synchronised_backward(batch, call)
-    return _synchronised_forward(operation, batch, call)
+def _split_backward(call: Call, arrays: Arrays) -> Arrays:
+    sums = stages.bind("gradient_sums", call.local(), without(arrays, "count"))
+    arrays = without(arrays, "gate") | sums
+    arrays |= steps.scaled_totals(arrays, call.norm.replicas, call.norm.merged_rank)
+    return sums | stages.bind("input_gradient", call.local(), arrays)
 
 
 def _rule(
-    operation: Operation,
+    primitive: StagePrimitive,
     axis_data: Any,
     values: Sequence[jax.Array],
     dims: Sequence[int | None],
@@ -197,22 +190,12 @@ def _rule(
 ) -> tuple[list[jax.Array], list[int | None]]:
     mapped = only(dict(zip(operands, dims, strict=True)), *operands)
     batch = _Batch(axis_data, dict(zip(operands, values, strict=True)), mapped).with_branch_alike()
-    named = axis_data.name in call.norm.replicas.names
-
-    names = result_names(operation.pass_, call, "weights" in operands)
-    unused = {}
-    if call.saved.reserve_bytes and (named or batch.dims):
-        # The reserve was sized for the unmapped problem, and cannot be split by example.
-        unused = {"reserve": _compat.varying_like(steps.unused_reserve(call), values[0])}
-        batch, call = batch.without("reserve"), call.with_saved(reserve_bytes=0)
-
-    if named:
-        call = call.with_norm(replicas=call.norm.replicas.without(axis_data.name))
+    rule = _synchronised if axis_data.name in call.norm.replicas.names else _independent
     with in_precision_of(call.norm.dtype, batch.arrays["x"].dtype):
-        results = _map(operation, batch, call, named)
-    results |= batch.unmapped(unused)
+        results = rule(primitive, batch, call)
+    names = result_names(primitive.stage, call)
     return [results.arrays[name] for name in names], [results.dims.get(name) for name in names]
 
 
-for _operation in norm.ALL:
-    batching.fancy_primitive_batchers[_operation] = functools.partial(_rule, _operation)
+for _primitive in stages.ALL:
+    batching.fancy_primitive_batchers[_primitive] = functools.partial(_rule, _primitive)

@@ -12,8 +12,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._spec.call import Replicas
-from jax_cudnn_bn._spec.operands import STATS, Arrays
+from jax_cudnn_bn._ops.call import Replicas
+from jax_cudnn_bn._ops.operands import STATS, Arrays, only
 
 
 def psum(value: jax.Array, replicas: Replicas) -> jax.Array:
@@ -22,26 +22,45 @@ def psum(value: jax.Array, replicas: Replicas) -> jax.Array:
     return lax.psum(value, replicas.names, axis_index_groups=replicas.groups)
 
 
-def merge(stats: Arrays, replicas: Replicas) -> Arrays:
+def merge(stats: Arrays, replicas: Replicas, names: Sequence[str] = STATS) -> Arrays:
     """The statistics of all replicas' data, from one all-reduce.
 
     Summing raw moments would cancel catastrophically, so each replica fills its own row of a
     table, and every replica merges the rows in the same order.
     """
     if not replicas.names:
-        return stats
-    own = jnp.stack([stats[name] for name in STATS])
+        return only(stats, *names)
+    own = jnp.stack([stats[name] for name in names])
     rows = math.prod(lax.axis_size(name) for name in replicas.names)
     table = jnp.zeros_like(own, shape=(rows, *own.shape))
     table = lax.dynamic_update_index_in_dim(table, own, lax.axis_index(replicas.names), axis=0)
-    means, variances, sizes = jnp.unstack(psum(table, replicas), axis=1)
+    return dict(zip(names, _pooled(*jnp.unstack(psum(table, replicas), axis=1)), strict=True))
+
+
+def merge_channels(stats: Arrays, rank: int) -> Arrays:
+    """The statistics of all channels along the last `rank` axes, for each of them."""
+    if not rank:
+        return stats
+    shape = stats["mean"].shape
+    rows = (jnp.moveaxis(stats[name].reshape(*shape[:-rank], -1), -1, 0) for name in STATS)
+    merged = (lax.broadcast_in_dim(a, shape, range(a.ndim)) for a in _pooled(*rows))
+    return dict(zip(STATS, merged, strict=True))
+
+
+def sum_channels(values: jax.Array, rank: int) -> jax.Array:
+    """Likewise, a sum."""
+    axes = tuple(range(-rank, 0))
+    return jnp.broadcast_to(values.sum(axes, keepdims=True), values.shape) if rank else values
+
+
+def _pooled(means: jax.Array, variances: jax.Array, sizes: jax.Array) -> tuple[jax.Array, ...]:
     size = sizes.sum(0)
     weights = sizes / jnp.maximum(size, 1)[None]
     pivot = jnp.take_along_axis(means, sizes.argmax(0)[None], axis=0)
     gaps = jnp.where(sizes > 0, means - pivot, 0)
     offset = (weights * gaps).sum(0)
     var = (weights * (variances + jnp.square(gaps - offset[None]))).sum(0)
-    return {"mean": pivot[0] + offset, "var": var, "count": size}
+    return pivot[0] + offset, var, size
 
 
 def replica_sum(value: jax.Array, replicas: Replicas) -> jax.Array:

@@ -7,22 +7,35 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding
 
-from jax_cudnn_bn._backends.interface import Target
-from jax_cudnn_bn._routing import route
-from jax_cudnn_bn._routing.route import Site, Step
+from jax_cudnn_bn._kernels import route
+from jax_cudnn_bn._kernels.family import Site, Target
+from jax_cudnn_bn._kernels.route import Apart, Step
+from jax_cudnn_bn._ops.call import Replicas, Stage
+from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._running.shards import Shards
-from jax_cudnn_bn._spec.call import Pass, Replicas
-from jax_cudnn_bn._spec.problem import Problem
+
+_PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 
 
-def default_target() -> Target:
+def target_for(platform: str | None, x: Any = None) -> Target:
+    """JAX's default device stands in for a platform that is not named, and for x's devices."""
+    if platform not in (None, *_PLATFORMS, "gpu"):
+        raise ValueError(f"platform must be None or one of {_PLATFORMS}; got {platform!r}.")
+    target = Target("cuda" if platform == "gpu" else platform) if platform else _default_target()
+    is_placed = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.committed
+    return target._replace(devices=tuple(x.devices())) if is_placed else target
+
+
+def _default_target() -> Target:
     chosen = jax.config.values["jax_default_device"]
     device = chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
     return route.target_of(device)
 
 
-def with_gradient(first: Pass, problem: Problem, site: Site, sharding: Any) -> Iterator[Step]:
-    """The steps of a forward pass, then those of its first-order backward pass.
+def with_gradient(
+    first: Stage, problem: Problem, site: Site, sharding: Any
+) -> Iterator[Step | Apart]:
+    """The layers that run apart, the steps of a forward stage, and those of its backward stage.
 
     Args:
       sharding: x's. A type does not say what its mesh's Auto axes split, so the batch is assumed.
@@ -40,6 +53,9 @@ def with_gradient(first: Pass, problem: Problem, site: Site, sharding: Any) -> I
         shards = Shards.of(problem, mesh, spec)
         problem, site = shards.own_problem(), shards.site(site)
         site = dataclasses.replace(site, is_automatic=bool(auto.names))
-    yield from route.route(first, problem, site)
+    steps, layers = route.unfolded(first, problem, site)
+    yield from layers
+    yield from steps
     if first != "moments":
-        yield from route.route("backward" if first == "forward" else "gradient_sums", problem, site)
+        second: Stage = "backward" if first == "forward" else "gradient_sums"
+        yield from route.unfolded(second, problem, site)[0]

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jax_cudnn_bn._routing.route import Site
+from jax_cudnn_bn._kernels.family import Site
+from jax_cudnn_bn._ops import gate, operands
+from jax_cudnn_bn._ops.call import Replicas, Stage
+from jax_cudnn_bn._ops.operands import Arrays
+from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._running import collectives, steps, tuning
-from jax_cudnn_bn._spec import gate, operands
-from jax_cudnn_bn._spec.call import Pass, Replicas
-from jax_cudnn_bn._spec.operands import Arrays, without
-from jax_cudnn_bn._spec.problem import Problem
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +39,7 @@ class Shards:
         mesh_axes = []
         for axis, (size, entry) in enumerate(zip(problem.shape, entries, strict=True)):
             kept: tuple[Hashable, ...] = ()
-            if problem.inputs is not None and axis in problem.norm.channel_axes:
-                entry = None  # Every channel needs all of x's.
+            entry = None if axis in problem.whole_axes else entry
             for name in entry if isinstance(entry, tuple) else (entry,):
                 # XLA pads uneven shards, and a kernel would count the padding.
                 if name is None or (isinstance(size, int) and size % mesh.shape[name]):
@@ -66,33 +65,25 @@ class Shards:
         """That of one device, as far as routing can tell it from the whole one."""
         devices = (math.prod(self.mesh.shape[name] for name in names) for names in self.mesh_axes)
         return self.problem.replace(
-            shape=tuple(map(operator.floordiv, self.problem.shape, devices))
+            x_shape=tuple(map(operator.floordiv, self.problem.x_shape, devices))
         )
 
     def site(self, site: Site) -> Site:
         return dataclasses.replace(site, shards=self.replicas(*self.problem.reduced_axes))
 
-    def run(self, pass_: Pass, site: Site, arrays: Arrays, tune_on: Any = None) -> Arrays:
-        """Runs the pass on this device's shard."""
+    def run(self, stage: Stage, site: Site, arrays: Arrays, tune_on: Any = None) -> Arrays:
+        """Runs the stage on this device's shard."""
         site = self.site(site)
         own = Problem.of(self.problem, arrays, partitioned=self.problem.partitioned)
-        unused: Arrays = {}
-        free_axes = set(self.mesh.axis_names) - set(self.mesh.manual_axes)
-        if own.saved.reserve_bytes and any(self.mesh.shape[name] > 1 for name in free_axes):
-            # The two passes may be sharded differently, and so not see the same problem.
-            unused = {"reserve": steps.unused_reserve(own)}
-            arrays, own = without(arrays, "reserve"), own.with_saved(reserve_bytes=0)
-        own = tuning.tuned(pass_, own, site, tune_on)
+        own = tuning.tuned(stage, own, site, tune_on)
 
         axis = own.saved.gate_axis
         if axis is None or not self.whole_gate or not self.replicas(axis).names:
-            results = steps.run(pass_, own, site, arrays)
-        else:
-            results = self._run_with_whole_gate(pass_, own, site, arrays, axis)
-        return results | unused if pass_ == "forward" else results
+            return steps.run(stage, own, site, arrays)
+        return self._run_with_whole_gate(stage, own, site, arrays, axis)
 
     def _run_with_whole_gate(
-        self, pass_: Pass, problem: Problem, site: Site, arrays: Arrays, axis: int
+        self, stage: Stage, problem: Problem, site: Site, arrays: Arrays, axis: int
     ) -> Arrays:
         peers = self.replicas(axis)
         whole_size, size = self.problem.shape[axis], problem.shape[axis]
@@ -101,7 +92,7 @@ class Shards:
             whole = gate.unpack(arrays["gate"], axis, whole_size)
             own = lax.dynamic_slice_in_dim(whole, start, size, axis)
             arrays = arrays | {"gate": gate.pack(own, axis)}
-        results = steps.run(pass_, problem, site, arrays)
+        results = steps.run(stage, problem, site, arrays)
         if "gate" in results:
             own = gate.unpack(results["gate"], axis, size)
             whole = jnp.zeros((*own.shape[:axis], whole_size, *own.shape[axis + 1 :]), bool)

@@ -1,142 +1,114 @@
-"""Runs a pass on one device: each of its steps, and the collectives between them."""
+"""Runs a stage on one device: each of its steps, and the collectives between them."""
 
-import jax
 import jax.numpy as jnp
+from jax import lax
 
-from jax_cudnn_bn._backends import BACKENDS, cuda_linear, cuda_pool, linear, xla
-from jax_cudnn_bn._backends.interface import Backend
-from jax_cudnn_bn._routing.layout import Handover
-from jax_cudnn_bn._routing.route import Site, Step, route
+from jax_cudnn_bn._kernels.family import Site
+from jax_cudnn_bn._kernels.layout import Handover
+from jax_cudnn_bn._kernels.route import Apart, Step, route
+from jax_cudnn_bn._ops import apart, norm, operands
+from jax_cudnn_bn._ops.call import Call, Replicas, Stage
+from jax_cudnn_bn._ops.operands import STATS, SUMS, Y_STATS, Arrays, gradients_of, only, without
+from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._running import collectives
-from jax_cudnn_bn._spec import operands
-from jax_cudnn_bn._spec.call import Call, Pass, Replicas
-from jax_cudnn_bn._spec.operands import LAYER, STATS, SUMS, Arrays, only, without
-from jax_cudnn_bn._spec.problem import Problem
-
-_LAYER_GRADIENTS = tuple(f"d{name}" for name in LAYER)
-# What only travels from one kernel to the next.
-_PRIVATE = (*cuda_linear.PRIVATE, *cuda_pool.PRIVATE)
 
 
-def run(pass_: Pass, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
-    steps = route(pass_, problem, site)
-    if pass_ == "backward" and problem.norm.pool:
-        # Or XLA would keep forward's winners, and raise a model's peak memory.
-        arrays = arrays | jax.lax.optimization_barrier(only(arrays, "x", "dy"))
-    if steps[0].layer_refusal:
-        results = _run_layer_apart(pass_, problem, site, arrays, steps[0].repeats_layer)
-    else:
-        results = _run_steps(pass_, problem, site, steps, arrays)
-    partial = only(results, *_LAYER_GRADIENTS)
+def run(stage: Stage, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
+    results = _run(stage, problem, site, arrays)
+    partial = only(results, *gradients_of(*problem.parameters))
     return results | {name: collectives.psum(sums, site.shards) for name, sums in partial.items()}
 
 
-def _run_layer_apart(
-    pass_: Pass, problem: Problem, site: Site, arrays: Arrays, repeats: bool
-) -> Arrays:
-    """Backward has its own product. Unless it `repeats`, XLA may merge that with forward's."""
-    if repeats and pass_ == "backward":
-        arrays = arrays | jax.lax.optimization_barrier(only(arrays, "x", "dy"))
-    ((name, parameter),) = only(arrays, *LAYER).items()
+def _run(stage: Stage, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
+    """The gradients of the layers' parameters are still this shard's."""
 
-    def layer(x: jax.Array, parameter: jax.Array) -> jax.Array:
-        if problem.norm.input_activation:
-            return xla.activated_input(problem, x, parameter).astype(x.dtype)
-        product = linear.convolve if repeats else linear.project
-        return product(problem.norm.channel_axes[0], x, parameter)
+    def run_rest(stage: Stage, call: Call, arrays: Arrays) -> Arrays:
+        return _run(stage, Problem.of(call, arrays, partitioned=problem.partitioned), site, arrays)
 
-    z, pullback = jax.vjp(layer, arrays["x"], parameter)
-    results = run(pass_, problem.without_layer(), site, without(arrays, name) | {"x": z})
-    if "dx" in results:
-        results["dx"], results[f"d{name}"] = pullback(results["dx"])
-    return results
+    found = route(stage, problem, site)
+    layers = (found.problem if isinstance(found, Apart) else problem).layers
+    if stage == "backward" and any(layer.is_repeated for layer in layers):
+        arrays = arrays | lax.optimization_barrier(only(arrays, "x", "dy"))
+    if isinstance(found, Apart):
+        return apart.run(run_rest, stage, found.problem.call, arrays)
 
-
-def _run_steps(
-    pass_: Pass, problem: Problem, site: Site, steps: list[Step], arrays: Arrays
-) -> Arrays:
     results: Arrays = {}
-    for step in steps:
-        given = _unshifted(arrays | results)
-        if (pass_, step.pass_) == ("backward", "input_gradient"):
-            given |= _scaled_totals(given, site.replicas)
+    for step in found:
+        given = arrays | results
+        if "offset" in given and "mean" in given:  # Adding it to x is taking it from the mean.
+            given["mean"] = given["mean"] - given["offset"]
+        if (stage, step.stage) == ("backward", "input_gradient"):
+            given |= scaled_totals(given, site.replicas, problem.norm.merged_rank)
         results |= _run_step(step, given)
-        if "shift" in arrays and step.pass_ in ("moments", "forward"):
-            results["mean"] += arrays["shift"]
-        if step.pass_ == "moments":
-            results |= collectives.merge(collectives.merge(results, site.shards), site.replicas)
-        elif step.pass_ == "gradient_sums" and site.shards.names:
-            totals = collectives.psum(jnp.stack([results[name] for name in SUMS]), site.shards)
-            results |= dict(zip(SUMS, jnp.unstack(totals), strict=True))
+        if "offset" in arrays and step.stage in ("moments", "forward"):
+            results["mean"] += arrays["offset"]
+        results |= _exchanged(step, site, results)
 
-    if pass_ == "backward" and site.is_alone and _has_one_value_per_channel(problem):
+    if stage == "backward" and site.is_alone and _has_one_value_per_channel(problem):
         # Their terms cancel, but a fused multiply-add leaves a trace of one.
-        cancelled = only(results, "dx", *_LAYER_GRADIENTS)
-        results |= {name: 0 * array for name, array in cancelled.items()}
-    names = operands.result_names(pass_, problem, "weights" in arrays)
+        cancelled = gradients_of("x", *(problem.source.parameters if problem.source else ()))
+        results |= {name: 0 * results[name] for name in cancelled}
+    names = operands.result_names(stage, problem)
     if "copy" in names and "copy" not in results:
         results["copy"] = results["y"].astype(problem.norm.copy_dtype)
-    if "reserve" in names and "reserve" not in results:
-        results["reserve"] = unused_reserve(problem)
     return {name: results[name] for name in names}
 
 
-def unused_reserve(call: Call) -> jax.Array:
-    """Stands in for a reserve that no backend filled. Read as floats, it is all NaN."""
-    return jnp.full(call.saved.reserve_bytes, 0xFF, jnp.uint8)
+def scaled_totals(arrays: Arrays, replicas: Replicas, merged_rank: int = 0) -> Arrays:
+    """The gradient sums as `input_gradient` takes them: over all that shares the statistics."""
+    scaled = jnp.stack([arrays[name] * arrays["scale"] for name in SUMS])
+    totals = collectives.replica_sum(collectives.sum_channels(scaled, merged_rank), replicas)
+    return dict(zip(SUMS, jnp.unstack(totals), strict=True))
 
 
-def _unshifted(arrays: Arrays) -> Arrays:
-    """Adding a shift to x is the same as taking it from the mean."""
-    if "shift" not in arrays or "mean" not in arrays:
-        return arrays
-    return arrays | {"mean": arrays["mean"] - arrays["shift"]}
+def _exchanged(step: Step, site: Site, results: Arrays) -> Arrays:
+    """The sums that a step has left, once they span the other devices."""
+    if step.stage == "gradient_sums" and site.shards.names:
+        totals = collectives.psum(jnp.stack([results[name] for name in SUMS]), site.shards)
+        return dict(zip(SUMS, jnp.unstack(totals), strict=True))
+    if step.stage == "moments":
+        names, results = STATS, collectives.merge_channels(results, step.problem.norm.merged_rank)
+    elif step.problem.measures and step.stage in ("forward", "normalise"):
+        names = Y_STATS
+    else:
+        return {}
+    return collectives.merge(collectives.merge(results, site.shards, names), site.replicas, names)
 
 
 def _has_one_value_per_channel(problem: Problem) -> bool:
-    return problem.mask_shape is None and all(problem.shape[a] == 1 for a in problem.reduced_axes)
-
-
-def _scaled_totals(arrays: Arrays, replicas: Replicas) -> Arrays:
-    scaled = jnp.stack([arrays[name] * arrays["scale"] for name in SUMS])
-    return dict(zip(SUMS, jnp.unstack(collectives.replica_sum(scaled, replicas)), strict=True))
+    is_plain = problem.mask_shape is None and not problem.norm.merged_rank
+    return is_plain and all(problem.shape[axis] == 1 for axis in problem.reduced_axes)
 
 
 def _run_step(step: Step, arrays: Arrays) -> Arrays:
-    pass_, problem, backend = step.pass_, step.problem, BACKENDS[step.backend]
-    if pass_ == "moments":
-        arrays = only(arrays, "x", "weights", "mask")
-    private: Arrays = {}
-    if step.backend == "xla":
-        results = backend.run(pass_, problem, arrays)
+    stage, problem, family, _ = step
+    if stage == "moments":
+        arrays = only(arrays, "x", "mask", *problem.parameters)
+    if family.backend == "xla":
+        results = family.run(stage, problem, arrays)
     else:
-        handover = Handover.of(problem, step.backend)
-        seen, given = handover.problem, handover.to_kernel(without(arrays, *_PRIVATE))
-        if problem.inputs is not None or problem.norm.pool:
-            kernels = cuda_pool if problem.norm.pool else cuda_linear
-            results = kernels.run(pass_, seen, given | only(arrays, *_PRIVATE))
-            private = only(results, *_PRIVATE)
-            results = without(results, *private)
-        elif backend.fuses(pass_, seen) or seen == seen.bare(seen.dtype):
-            results = backend.run(pass_, seen, given)
+        handover = Handover.of(problem, family)
+        seen, given = handover.problem, handover.to_kernel(arrays)
+        if family.fuses(stage, seen) or seen == seen.bare(seen.dtype):
+            results = family.run(stage, seen, given)
         else:
-            results = _around_bare_norm(backend, pass_, seen, given)
+            results = _around_bare_norm(step._replace(problem=seen), given)
         results = handover.from_kernel(results)
-    return private | {
-        name: array.astype(operands.type_of(name, problem).dtype) for name, array in results.items()
-    }
+    shared = without(results, *family.private)
+    return results | {n: a.astype(operands.type_of(n, problem).dtype) for n, a in shared.items()}
 
 
-def _around_bare_norm(backend: Backend, pass_: Pass, problem: Problem, arrays: Arrays) -> Arrays:
-    """The backend normalises, and the formula applies what follows."""
+def _around_bare_norm(step: Step, arrays: Arrays) -> Arrays:
+    """The kernels normalise, and the formula applies the epilogue."""
+    stage, problem, family, _ = step
     bare = problem.bare(problem.dtype)
     given = only(arrays, "x", "mask", "scale", "bias", *STATS, *SUMS)
-    if pass_ in ("forward", "normalise"):
-        results = backend.run(pass_, bare, given)
+    if stage in ("forward", "normalise"):
+        results = family.run(stage, bare, given)
         arrays = arrays | without(results, "y")
-        y = xla.finish(problem, arrays, results["y"]).astype(problem.dtype)
-        return results | {"y": y} | xla.packed_gate(problem, arrays)
-    dz = xla.pull_back(problem, arrays)
-    dy = xla.along_branch(arrays, dz).astype(problem.dtype)
-    results = backend.run(pass_, bare, given | {"dy": dy})
+        y = norm.finish(problem, arrays, results["y"]).astype(problem.dtype)
+        return results | {"y": y} | norm.packed_gate(problem, arrays)
+    dz = norm.pull_back(problem, arrays)
+    dy = norm.along_branch(arrays, dz).astype(problem.dtype)
+    results = family.run(stage, bare, given | {"dy": dy})
     return results | {"dresidual": dz} if problem.norm.has_residual else results

@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cudnn_bn._backends import BACKENDS
-from jax_cudnn_bn._routing.layout import Handover
-from jax_cudnn_bn._routing.route import Site, route, target_of
-from jax_cudnn_bn._routing.rules import UnsupportedError
+from jax_cudnn_bn._kernels.family import Site
+from jax_cudnn_bn._kernels.layout import Handover
+from jax_cudnn_bn._kernels.route import UnsupportedError, target_of, unfolded
+from jax_cudnn_bn._kernels.table import BACKENDS
+from jax_cudnn_bn._ops import operands
+from jax_cudnn_bn._ops.call import Stage
+from jax_cudnn_bn._ops.operands import Arrays, without
+from jax_cudnn_bn._ops.problem import Problem, in_precision_of
 from jax_cudnn_bn._running import steps
-from jax_cudnn_bn._spec import operands
-from jax_cudnn_bn._spec.call import Pass
-from jax_cudnn_bn._spec.operands import Arrays, without
-from jax_cudnn_bn._spec.problem import Problem, in_precision_of
 
 _log = logging.getLogger("jax_cudnn_bn")
 
@@ -34,12 +34,12 @@ _winners: dict[Any, Problem] = {}
 _tuning = threading.Lock()
 
 
-def tuned(pass_: Pass, problem: Problem, site: Site, device: Any) -> Problem:
+def tuned(stage: Stage, problem: Problem, site: Site, device: Any) -> Problem:
     """`problem`, with the settings narrowed to the fastest candidate where tuning applies."""
-    if not _applies(pass_, problem, site, device):
+    if not _applies(stage, problem, site, device):
         return problem
-    # Forward and backward are timed together: one may leave the other state that only it reads.
-    first: Pass = "forward" if pass_ == "backward" else pass_
+    # Forward and backward are timed together: XLA may share work between them.
+    first: Stage = "forward" if stage == "backward" else stage
     key = (first, problem, device.platform, device.device_kind)
     with _tuning:
         if key not in _winners:
@@ -49,45 +49,45 @@ def tuned(pass_: Pass, problem: Problem, site: Site, device: Any) -> Problem:
         return _winners[key]
 
 
-def _applies(pass_: Pass, problem: Problem, site: Site, device: Any) -> bool:
+def _applies(stage: Stage, problem: Problem, site: Site, device: Any) -> bool:
     if not problem.settings.autotune or device is None:
         return False
     # Timing alone says nothing about collectives, or about fusion with what follows.
-    alone = site.is_alone and not problem.partitioned and problem.neighbours.reader == "memory"
+    alone = site.is_alone and not problem.partitioned and problem.surroundings.reader == "memory"
     return (
         alone
-        and pass_ in ("forward", "backward", "moments", "normalise")
+        and stage in ("forward", "backward", "moments", "normalise")
         and 0 not in problem.shape
-        and problem == problem.without_layer().with_norm(pool=None)
+        and not problem.layers
         and site.target is not None
         and target_of(device).platform == site.target.platform
         and jax.process_count() == 1
     )
 
 
-def _passes_timed(pass_: Pass, problem: Problem) -> tuple[Pass, ...]:
-    return ("forward", "backward") if pass_ == "forward" and problem.saved.is_wanted else (pass_,)
+def _stages_timed(stage: Stage, problem: Problem) -> tuple[Stage, ...]:
+    return ("forward", "backward") if stage == "forward" and problem.saved.is_wanted else (stage,)
 
 
-def _proposals(pass_: Pass, problem: Problem) -> Iterator[Problem]:
+def _proposals(stage: Stage, problem: Problem) -> Iterator[Problem]:
     """The fixed rule first, then every choice that the settings leave open."""
     settings = problem.settings
     yield problem
     if settings.implementation == "auto":
-        for name in BACKENDS:
+        for name in sorted(BACKENDS):
             yield problem.with_settings(implementation=name)
     # On channels-last data cuDNN's default is persistent; on any other it is spatial already.
-    is_channels_last = Handover.of(problem, "cudnn").problem.dims.inner == 1
+    is_channels_last = Handover.of(problem, BACKENDS["cudnn"]).problem.dims.inner == 1
     mode_is_open = settings.mode == "auto" and settings.implementation in ("auto", "cudnn")
-    if mode_is_open and is_channels_last and pass_ == "forward":
+    if mode_is_open and is_channels_last and stage == "forward":
         yield problem.with_settings(implementation="cudnn", mode="spatial")
 
 
-def _candidates(pass_: Pass, problem: Problem, site: Site) -> list[Problem]:
+def _candidates(stage: Stage, problem: Problem, site: Site) -> list[Problem]:
     distinct: dict[Any, Problem] = {}
-    for proposal in _proposals(pass_, problem):
+    for proposal in _proposals(stage, problem):
         try:
-            routes = [route(timed, proposal, site) for timed in _passes_timed(pass_, problem)]
+            routes = [unfolded(timed, proposal, site)[0] for timed in _stages_timed(stage, problem)]
         except UnsupportedError:
             continue
         backends = tuple(step.backend for steps in routes for step in steps)
@@ -97,20 +97,20 @@ def _candidates(pass_: Pass, problem: Problem, site: Site) -> list[Problem]:
     return list(distinct.values())
 
 
-def _winner(pass_: Pass, problem: Problem, site: Site, device: Any) -> Problem:
-    candidates = _candidates(pass_, problem, site)
+def _winner(stage: Stage, problem: Problem, site: Site, device: Any) -> Problem:
+    candidates = _candidates(stage, problem, site)
     if len(candidates) < 2:
         return problem
     with in_precision_of(problem.dtype, problem.norm.dtype):
         try:
             with jax.default_device(device):
-                arrays = jax.jit(lambda: _random_operands(pass_, problem))()
-                formula = _job(pass_, problem.with_settings(implementation="xla"), site)
+                arrays = jax.jit(lambda: _random_operands(stage, problem))()
+                formula = _job(stage, problem.with_settings(implementation="xla"), site)
                 expected = jax.block_until_ready(jax.jit(formula)(arrays))
         except jax.errors.JaxRuntimeError as error:
             _log.info("autotune cannot set up %s, so the fixed rule stands: %s", problem, error)
             return problem
-        seconds = {c: _seconds(_job(pass_, c, site), arrays, expected, c) for c in candidates}
+        seconds = {c: _seconds(_job(stage, c, site), arrays, expected, c) for c in candidates}
     fastest = min(candidates, key=seconds.__getitem__)
     return fastest if seconds[fastest] < math.inf else problem
 
@@ -129,11 +129,10 @@ def _seconds(job: _Job, arrays: Arrays, expected: Arrays, candidate: Problem) ->
     return elapsed if is_right else math.inf
 
 
-def _random_operands(pass_: Pass, problem: Problem) -> Arrays:
+def _random_operands(stage: Stage, problem: Problem) -> Arrays:
     names = [*operands.given_names(problem), "mean", "var"]
-    if "backward" in _passes_timed(pass_, problem):
-        outputs = operands.result_names("normalise", problem)
-        names += filter(None, map(operands.gradient_of, outputs))
+    if "backward" in _stages_timed(stage, problem):
+        names += operands.COTANGENTS[: 1 if problem.norm.copy_dtype is None else 2]
 
     def draw(name: str, key: jax.Array) -> jax.Array:
         like = operands.type_of(name, problem)
@@ -145,14 +144,14 @@ def _random_operands(pass_: Pass, problem: Problem) -> Arrays:
     return {name: draw(name, keys[index]) for index, name in enumerate(names)}
 
 
-def _job(pass_: Pass, problem: Problem, site: Site) -> _Job:
+def _job(stage: Stage, problem: Problem, site: Site) -> _Job:
     def run(arrays: Arrays) -> Arrays:
-        results = steps.run(pass_, problem, site, arrays)
-        if "backward" in _passes_timed(pass_, problem):
-            # In a model, other layers stand between the two passes.
+        results = steps.run(stage, problem, site, arrays)
+        if "backward" in _stages_timed(stage, problem):
+            # In a model, other layers stand between the two stages.
             saved = lax.optimization_barrier(operands.for_backward(problem, arrays, results))
             results |= steps.run("backward", problem, site, saved)
-        return without(results, "gate", "reserve", "copy")
+        return without(results, "gate", "copy")
 
     return run
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 
 import jax_cudnn_bn as bn
-from tests.layer_cases import normal
-from tests.reference import ours, step
+from tests.support.layer_cases import normal
+from tests.support.reference import ours, step
 
 
 def six_kernels(norm):

@@ -18,10 +18,10 @@ from flax import nnx
 import jax_cudnn_bn as bn
 import jax_cudnn_bn.keras
 import jax_cudnn_bn.nnx
-from tests import emulator, mock_cudnn
-from tests.reference import ours
 from tests.stored import models, programs
 from tests.stored.models import BIAS, SCALE, X
+from tests.support import emulator, mock_cudnn
+from tests.support.reference import ours
 
 
 def layers(folder):
@@ -81,7 +81,12 @@ def exports():
     symbolic, fixed = (x, vector, vector, x, x), jax.ShapeDtypeStruct((6, 5, 16), np.float32)
     yield "six_kernels", "cuda", programs.six_kernels(ours), symbolic
     yield "with_gelu", "cuda", programs.with_gelu, symbolic
-    yield "cudnn", "cudnn", programs.training_and_inference(ours), (fixed, vector, vector, fixed, fixed)
+    yield (
+        "cudnn",
+        "cudnn",
+        programs.training_and_inference(ours),
+        (fixed, vector, vector, fixed, fixed),
+    )
 
 
 def write(folder):

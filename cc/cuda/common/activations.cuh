@@ -11,10 +11,12 @@ namespace bn::cuda {
 BN_DEVICE float FastExp(float z) { return FastExp2(1.44269504f * z); }
 BN_DEVICE float Sigmoid(float z) { return FastReciprocal(1.0f + FastExp(-z)); }
 
-// A functor has `kName`, `Value(z)` and `Slope(z)`.
+// A functor has `kName`, `Value(z)` and `Slope(z)`. It `KeepsOrder` if a larger z never gives less.
 struct Smooth {
   static constexpr float kCost = 1.5f;
   float parameter;
+
+  static constexpr bool KeepsOrder(float) { return false; }
 };
 
 // In place of a slope it has `IsOpen(z)`, where that is 1, and the cotangent everywhere else.
@@ -22,6 +24,7 @@ struct Gated {
   static constexpr float kCost = 1;
   float parameter;
 
+  static constexpr bool KeepsOrder(float) { return true; }
   BN_DEVICE float Closed(float) const { return 0; }
 };
 
@@ -45,6 +48,7 @@ struct Relu6 : Gated {
 
 struct LeakyRelu : Gated {
   static constexpr const char* kName = "leaky_relu";
+  static constexpr bool KeepsOrder(float slope) { return slope > 0; }
   BN_DEVICE float Value(float z) const { return IsOpen(z) ? z : parameter * z; }
   BN_DEVICE bool IsOpen(float z) const { return z >= 0; }
   BN_DEVICE float Closed(float cotangent) const { return parameter * cotangent; }
@@ -61,6 +65,7 @@ struct Silu : Smooth {
 
 struct Elu : Smooth {
   static constexpr const char* kName = "elu";
+  static constexpr bool KeepsOrder(float alpha) { return alpha > 0; }
   BN_DEVICE float Value(float z) const {
     // Near zero, subtracting one would cancel.
     const float series = z * fmaf(z, fmaf(z, fmaf(z, 1.0f / 24, 1.0f / 6), 0.5f), 1);
@@ -158,8 +163,9 @@ struct ActivationList {
 
 // These only zero a cotangent. They have kernels of their own, which nothing else can slow down.
 using BasicActivations = ActivationList<None, Relu, Relu6>;
-using AllActivations =
-    BasicActivations::Extended<LeakyRelu, Silu, Elu, HardSwish, Gelu, ExactGelu, Mish>;
+// The pool kernels are built for these: all that can keep the order.
+using OrderedActivations = BasicActivations::Extended<LeakyRelu, Elu>;
+using AllActivations = OrderedActivations::Extended<Silu, HardSwish, Gelu, ExactGelu, Mish>;
 
 template <typename Functor>
 inline constexpr int kIndexOf = AllActivations::IndexOf<Functor>();

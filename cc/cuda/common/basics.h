@@ -26,6 +26,7 @@ struct Activation {
   float parameter = 0;
   bool has_gate = false;  // Whether one bit gives its slope.
   float cost = 1;         // How much it slows a walk.
+  bool keeps_order = true;
 };
 
 std::optional<Activation> FindActivation(std::string_view name, float parameter = 0);

@@ -28,6 +28,8 @@ struct Epilogue {
   BN_HOST_DEVICE Epilogue With(const Wide& wide) const {
     return With(kWideY, wide.y).With(kWideCopy, wide.copy).With(kWideResidual, wide.residual);
   }
+  // Backward reads one tensor beside dy: the second cotangent, or the residual.
+  BN_HOST_DEVICE bool OtherIsWide() const { return Has(Has(kCopy) ? kWideCopy : kWideResidual); }
   BN_HOST_DEVICE bool operator==(const Epilogue& other) const {
     return activation == other.activation && parts == other.parts;
   }

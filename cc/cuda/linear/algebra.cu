@@ -3,7 +3,7 @@
 // With the gain a, and c0 and c1 for what the statistics take from z's cotangent, that cotangent is
 // a g - c0 - c1 (z - mean). It is linear in g and x, so its products with x and W follow from
 // theirs.
-#include "cuda/common/elementwise.cuh"
+#include "cuda/common/store.cuh"
 #include "cuda/linear/kernels.cuh"
 
 namespace bn::cuda::linear {
@@ -195,8 +195,13 @@ void LinearAlgebra(BN_PARAMETER Parameters p) {
             fmaf(correction.slope, products[layout.offsets() + channel], correction.constant);
         const float gradient[] = {
             gain * x_times_g - constant * x_sum - correction.slope * x_times_product, 0};
-        static_cast<uint16_t*>(p.buffers.dweights)[int64_t{input} * layout.channels + channel] =
-            static_cast<uint16_t>(Type::Narrow(gradient));
+        const int64_t element = int64_t{input} * layout.channels + channel;
+        if (p.problem.wide_dweights) {
+          static_cast<float*>(p.buffers.dweights)[element] = gradient[0];
+        } else {
+          static_cast<uint16_t*>(p.buffers.dweights)[element] =
+              static_cast<uint16_t>(Type::Narrow(gradient));
+        }
       });
 }
 

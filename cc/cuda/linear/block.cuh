@@ -1,8 +1,8 @@
 // What a block of the linear kernels knows about its share.
 #pragma once
 
-#include "cuda/common/elementwise.cuh"
 #include "cuda/common/epilogue.cuh"
+#include "cuda/common/store.cuh"
 #include "cuda/linear/tiles.h"
 
 namespace bn::cuda::linear {

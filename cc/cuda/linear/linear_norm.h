@@ -35,6 +35,7 @@ struct Problem {
   Activation activation;
   float epsilon;
   Wide wide = {};  // Only beside bfloat16.
+  bool wide_dweights = false;
 };
 
 // What the gradient of the layer needs from one pass over the batch, as offsets into floats. Here

@@ -2,7 +2,7 @@
 //
 // They also follow from x's covariance, with fewer operations. But that cancels whenever the
 // weights take the difference of similar inputs, and this is right for any data.
-#include "cuda/common/summaries.cuh"
+#include "cuda/common/store.cuh"
 #include "cuda/linear/kernels.cuh"
 #include "cuda/linear/ring.cuh"
 #include "cuda/linear/slice.cuh"
@@ -87,9 +87,8 @@ void MergeLinearMoments(BN_PARAMETER Parameters p) {
     total = Moments::Merge(pair);
   }
   if (LaneIndex() != 0) return;
-  p.buffers.mean[channel] = total.Mean();
-  p.buffers.var[channel] = total.Variance();
-  p.buffers.count[channel] = static_cast<float>(p.problem.rows);
+  StoreMoments(p.buffers, channel, total.Mean(), total.Variance(),
+               static_cast<float>(p.problem.rows));
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // The two kernels that write an affine function of a product of x: y, and dx.
-#include "cuda/common/elementwise.cuh"
+#include "cuda/common/store.cuh"
 #include "cuda/linear/kernels.cuh"
 #include "cuda/linear/ring.cuh"
 #include "cuda/linear/slice.cuh"
@@ -20,13 +20,25 @@ struct Output {
   void* y;
 };
 
+// The tensors beside one packet of the product, as `LoadSide` asks for them.
+template <typename Type>
+struct Beside : NothingBeside<Type> {
+  BN_DEVICE BranchWord Branch() const { return inside ? *branch : 0; }
+  BN_DEVICE Lanes<Type> Other() const { return Widen<Type>(wide, residual, residual + 1); }
+
+  const BranchWord* branch;
+  const Packet* residual;
+  bool wide;
+  bool inside;
+};
+
 // Writes the thread's packets of one tile.
 template <typename Type, typename Tag, int kMatrices>
 BN_DEVICE void WriteTile(const Parameters& p, const Seat& seat, const Multiplier& multiplier,
                          const Epilogue& epilogue, const Output& output,
                          const Lanes<Type, Affine>& affine, const Tile& tile) {
-  const Activator<typename Tag::Activations> activator{epilogue.activation,
-                                                       p.problem.activation.parameter};
+  const LoadSide<Type, typename Tag::Activations> norm(epilogue, p.problem.activation.parameter,
+                                                       affine);
   const bool wide_residual = epilogue.Has(E::kWideResidual);
   int64_t row = tile.FirstRow(p.plan) + seat.row;
   int64_t first = row * output.columns + seat.channel;
@@ -50,19 +62,16 @@ BN_DEVICE void WriteTile(const Parameters& p, const Seat& seat, const Multiplier
     const Results<kBands> product = multiplier.Product<Type, kBands, kMatrices>(tile.stage(), band);
 
     Unrolled<kPackets>([&](int i) BN_INLINE {
-      Lanes<Type> z = product.template At<Type>(i);
-      ForEachLane<Type>([&](int lane) { z[lane] = affine[lane](z[lane]); });
-      if (epilogue.Has(E::kBranch) && inside(i)) ScaleBranch(p.buffers.branch[row + 8 * i], z);
-      if (epilogue.Has(E::kResidual))
-        AddTo(z, Widen<Type>(wide_residual, &residual[i][0], &residual[i][1]));
-      if (epilogue.Has(E::kGate)) {
-        StoreByte(p.buffers.gate + (element(i) >> 3), activator.OpenLanes(z), CachePolicy::Keep(),
-                  inside(i));
-      }
-      activator.Apply(z);
-      StoreLanes(output.y, element(i), epilogue.Has(E::kWideY), z, CachePolicy::Drop(), inside(i));
-      if (epilogue.Has(E::kCopy))
-        StoreLanes(p.buffers.copy, element(i), false, z, CachePolicy::Drop(), inside(i));
+      const Beside<Type> beside{
+          {}, p.buffers.branch + row + 8 * i, residual[i], wide_residual, inside(i)};
+      StoreOutputs(
+          norm, norm.Normalised(product.template At<Type>(i), beside), output.y, p.buffers.copy,
+          [&](void* tensor, bool wide, const Lanes<Type>& y) BN_INLINE {
+            StoreLanes(tensor, element(i), wide, y, CachePolicy::Drop(), inside(i));
+          },
+          [&](uint32_t open) BN_INLINE {
+            StoreByte(p.buffers.gate + (element(i) >> 3), open, CachePolicy::Keep(), inside(i));
+          });
     });
     first = element(kPackets);
     row += 8 * kPackets;

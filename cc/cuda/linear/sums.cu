@@ -2,7 +2,7 @@
 //
 // The warps that own bands take dy through the activation, which gives g. Other warps multiply the
 // previous tile's g with x meanwhile. Apart, neither kind runs out of registers.
-#include "cuda/common/elementwise.cuh"
+#include "cuda/common/store.cuh"
 #include "cuda/linear/direct.cuh"
 #include "cuda/linear/kernels.cuh"
 #include "cuda/linear/products.cuh"
@@ -56,11 +56,27 @@ struct Place {
   int rows_left;
 };
 
-// The tensor beside dy is the second cotangent or the residual.
-BN_DEVICE bool OtherIsWide(const Epilogue& e) {
-  return e.Has(e.Has(E::kCopy) ? E::kWideCopy : E::kWideResidual);
-}
 BN_DEVICE int OtherPlane(const Epilogue& e) { return 1 + e.Has(E::kWideY); }
+
+// The tensors beside a packet of dy, as `LoadSide` asks for them.
+template <typename Type>
+struct Beside {
+  BN_DEVICE Beside(const Epilogue& epilogue, const Place& at)
+      : epilogue(epilogue),
+        at(at),
+        branch(epilogue.Has(E::kBranch) && at.IsInside() ? at.p.buffers.branch[at.row] : 0) {}
+
+  BN_DEVICE BranchWord Branch() const { return branch; }
+  BN_DEVICE Lanes<Type> Other() const {
+    const int plane = OtherPlane(epilogue);
+    return Widen<Type>(epilogue.OtherIsWide(), at.In(plane), at.In(plane + 1));
+  }
+  BN_DEVICE uint32_t Gate() const { return SharedAt<uint32_t>(at.gate) >> (at.element & 31); }
+
+  const Epilogue& epilogue;
+  const Place& at;
+  BranchWord branch;
+};
 
 BN_DEVICE void FetchCotangents(const Parameters& p, const Epilogue& epilogue, Place place) {
   const Buffers& buffers = p.buffers;
@@ -70,7 +86,7 @@ BN_DEVICE void FetchCotangents(const Parameters& p, const Epilogue& epilogue, Pl
       place.Fetch(buffers.dy, epilogue.Has(E::kWideY), 0);
       if (epilogue.Has(E::kCopy | E::kResidual)) {
         place.Fetch(epilogue.Has(E::kCopy) ? buffers.second_dy : buffers.residual,
-                    OtherIsWide(epilogue), OtherPlane(epilogue));
+                    epilogue.OtherIsWide(), OtherPlane(epilogue));
       }
       if (epilogue.Has(E::kGate)) {
         FetchWordAround(buffers.gate, p.plan.gate_bytes, place.element >> 3,
@@ -87,41 +103,26 @@ BN_DEVICE void PullBack(const Parameters& p, const Epilogue& epilogue, const Mul
                         const Lanes<Type, Affine>& affine, int stage, Place place,
                         Lanes<Type>& sums) {
   const Buffers& buffers = p.buffers;
-  const Activator<typename Tag::Activations> activator{epilogue.activation,
-                                                       p.problem.activation.parameter};
-  const bool repeats_product = !epilogue.Has(E::kGate) && !activator.IsNone();
+  const LoadSide<Type, typename Tag::Activations> norm(epilogue, p.problem.activation.parameter,
+                                                       affine);
 #pragma unroll 1
   for (int band = 0; band < p.plan.bands; ++band) {
     Results<1> product;
-    if (repeats_product) product = multiplier.Product<Type, 1>(stage, band);
+    if (norm.SlopeNeedsX()) product = multiplier.Product<Type, 1>(stage, band);
     // The two packets go step by step together, so that each hides the other's latency.
     Place places[] = {place, place};
     places[1].ToNext();
     Packet rounded[2];
     Unrolled<2>([&](int half) BN_INLINE {
       const Place& at = places[half];
-      const auto other = [&] {
-        const int plane = OtherPlane(epilogue);
-        return Widen<Type>(OtherIsWide(epilogue), at.In(plane), at.In(plane + 1));
-      };
-      const BranchWord branch =
-          epilogue.Has(E::kBranch) && at.IsInside() ? buffers.branch[at.row] : 0;
+      const Beside<Type> beside(epilogue, at);
       Lanes<Type> dz = Widen<Type>(epilogue.Has(E::kWideY), at.In(0), at.In(1));
-      if (epilogue.Has(E::kCopy)) AddTo(dz, other());
-      if (epilogue.Has(E::kGate)) {
-        activator.PullBack(SharedAt<uint32_t>(at.gate) >> (at.element & 31), dz);
-      } else if (repeats_product) {
-        Lanes<Type> z = product.template At<Type>(half);
-        ForEachLane<Type>([&](int lane) { z[lane] = affine[lane](z[lane]); });
-        if (epilogue.Has(E::kBranch)) ScaleBranch(branch, z);
-        if (epilogue.Has(E::kResidual)) AddTo(z, other());
-        activator.PullBack(z, dz);
-      }
+      norm.PullBack(dz, [&]() BN_INLINE { return product.template At<Type>(half); }, beside);
       if (epilogue.Has(E::kDz)) {
         StoreLanes(buffers.dz, at.element, epilogue.Has(E::kWideResidual), dz, CachePolicy::Keep(),
                    at.IsInside());
       }
-      if (epilogue.Has(E::kBranch)) ScaleBranch(branch, dz);
+      norm.AlongBranch(dz, beside);
       rounded[half] = Narrow(dz);
       // All ones inside. As a select, this would become a branch around the work above.
       const uint32_t mask = -at.rows_left >> 31;
@@ -134,8 +135,7 @@ BN_DEVICE void PullBack(const Parameters& p, const Epilogue& epilogue, const Mul
     });
     if (p.plan.writes_scaled) {
       Unrolled<2>([&](int half) {
-        Lanes<Type> g = Widen<Type>(rounded[half]);
-        ForEachLane<Type>([&](int lane) { g[lane] *= affine[lane].gain; });
+        const Lanes<Type> g = norm.DirectTerm(Widen<Type>(rounded[half]));
         StoreLanes(buffers.scaled, places[half].element, false, g, CachePolicy::Keep(),
                    places[half].IsInside());
       });

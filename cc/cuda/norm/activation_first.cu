@@ -1,5 +1,5 @@
 // The norm of activation(x + input_bias), which is never stored. Rows only, and both phases.
-#include "cuda/common/elementwise.cuh"
+#include "cuda/common/store.cuh"
 #include "cuda/norm/exchange.cuh"
 #include "cuda/norm/kernel.cuh"
 #include "cuda/norm/lane_moments.cuh"
@@ -8,6 +8,11 @@ namespace bn::cuda {
 namespace {
 
 using Common = KnownList<Known<Relu>>;
+
+template <typename Type>
+BN_DEVICE LoadSide<Type, ActivationList<None>> BareNorm(const Lanes<Type, Affine>& affine) {
+  return {Known<None>::Get(), 0, affine};
+}
 
 // What turns a packet of x into the values that are normalised.
 template <typename Type, typename Tag>
@@ -66,9 +71,7 @@ void ActivationFirstForward(BN_PARAMETER Parameters<ForwardBuffers> p) {
     const float var = total.Variance();
     const Affine own{total.Mean(), scale * InverseDeviation(var, p.problem.epsilon), bias};
     if (leads && RankInTeam(p.tiling, BlockIndex()) == 0) {
-      buffers.mean[channel] = own.mean;
-      buffers.var[channel] = var;
-      buffers.count[channel] = total.count;
+      StoreMoments(buffers, channel, own.mean, var, total.count);
     }
 
     WithPrologue(p.problem, input_bias, [&](const auto& prologue, auto tag) BN_INLINE {
@@ -81,8 +84,7 @@ void ActivationFirstForward(BN_PARAMETER Parameters<ForwardBuffers> p) {
           [&] { affine = Broadcast<V>(p.tiling, p.staging, own); },
           [&](int step) BN_INLINE { slots.Unstash(step); },
           [&](const Place<V>& place) BN_INLINE {
-            Lanes<Type> y = prologue(*slots.Of(place));
-            ForEachLane<Type>([&](int lane) { y[lane] = affine[lane](y[lane]); });
+            const Lanes<Type> y = BareNorm(affine).Normalised(prologue(*slots.Of(place)));
             place.Store(buffers.y, Narrow(y), CachePolicy::Drop());
           });
     });
@@ -135,8 +137,7 @@ void ActivationFirstBackward(BN_PARAMETER Parameters<BackwardBuffers> p) {
             if (place.MustSkip()) return;
             const Lanes<Type> input = prologue(*slots.Of(place, kX));
             const Lanes<Type> dy = Widen<Type>(*slots.Of(place, kDy));
-            ForEachLane<Type>(
-                [&](int lane) { sums[lane].Add(dy[lane], input[lane] - affine[lane].mean); });
+            AddGradients(BareNorm(affine), dy, input, sums);
           });
     });
     const GradientSums total = ReduceSlice<V>(p.tiling, p.staging, mail, 2 * round, sums, [] {});
@@ -162,11 +163,9 @@ void ActivationFirstBackward(BN_PARAMETER Parameters<BackwardBuffers> p) {
           [&](const Place<V>& place) BN_INLINE {
             const Lanes<Type> z = prologue.Biased(*slots.Of(place, kX));
             const Lanes<Type> input = prologue.Activated(z);
-            Lanes<Type> dx = Widen<Type>(*slots.Of(place, kDy));
-            ForEachLane<Type>([&](int lane) {
-              const Affine& own = affine[lane];
-              dx[lane] = correction[lane](own.PullBack(dx[lane]), input[lane] - own.mean);
-            });
+            const auto norm = BareNorm(affine);
+            const Lanes<Type> direct = norm.DirectTerm(Widen<Type>(*slots.Of(place, kDy)));
+            Lanes<Type> dx = Corrected(norm, direct, input, correction);
             prologue.activator.PullBack(z, dx);
             place.Store(buffers.dx, Narrow(dx), CachePolicy::Drop());
             if (place.inside()) ForEachLane<Type>([&](int lane) { dx_sums[lane].dz += dx[lane]; });

@@ -1,6 +1,5 @@
 // The gradient sums, then dx, from one read of x and dy as far as the chip can hold them.
-#include "cuda/common/elementwise.cuh"
-#include "cuda/common/summaries.cuh"
+#include "cuda/common/store.cuh"
 #include "cuda/norm/exchange.cuh"
 #include "cuda/norm/kernel.cuh"
 #include "cuda/norm/lane_bits.cuh"
@@ -36,21 +35,6 @@ BN_DEVICE bool OnlyZeroes(int activation) {
 template <typename V>
 constexpr bool kKeepsDirectTerm = V::kGeneral && V::kWholePackets;
 
-template <typename Type>
-BN_DEVICE Lanes<Type> Normalised(const Lanes<Type, Affine>& affine, const Lanes<Type>& x) {
-  Lanes<Type> z;
-  ForEachLane<Type>([&](int lane) { z[lane] = affine[lane](x[lane]); });
-  return z;
-}
-
-// The part of dx that does not go through the statistics.
-template <typename Type>
-BN_DEVICE Lanes<Type> DirectTerm(const Lanes<Type, Affine>& affine, const Lanes<Type>& dz) {
-  Lanes<Type> direct;
-  ForEachLane<Type>([&](int lane) { direct[lane] = affine[lane].PullBack(dz[lane]); });
-  return direct;
-}
-
 // `prepare` fills `affine` while the first loads are under way.
 template <typename V, typename Tag, typename Prepare, typename Type = typename V::Type>
 BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const Share& share,
@@ -59,11 +43,10 @@ BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const 
   static_assert(V::kResources.first_depth <= V::kResources.second_depth,
                 "the extra ring is too short");
   const BackwardBuffers& buffers = p.buffers;
-  const Activator<typename Tag::Activations> activator{epilogue.activation,
-                                                       p.problem.activation.parameter};
+  const LoadSide<Type, typename Tag::Activations> norm(epilogue, p.problem.activation.parameter,
+                                                       affine);
   const bool wide_dy = epilogue.Has(E::kWideY);
-  // The other tensor is the second cotangent or the residual.
-  const bool wide_other = epilogue.Has(epilogue.Has(E::kCopy) ? E::kWideCopy : E::kWideResidual);
+  const bool wide_other = epilogue.OtherIsWide();
   const int other_ring = epilogue.Has(E::kWideY | E::kWideCopy | E::kWideResidual);
   Lanes<Type, GradientSums> sums{};
 
@@ -84,24 +67,13 @@ BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const 
   };
   const auto accumulate = [&](const Place<V>& place) BN_INLINE {
     if (place.MustSkip()) return;
-    const auto other = [&] {
-      return Widen<Type>(wide_other, slots.Extra(place, other_ring),
-                         slots.Extra(place, other_ring + 1));
-    };
+    const Beside<V> beside{slots, place, wide_other, other_ring};
     Packet* const kept = slots.Of(place, kCotangent);
     const Counted<V> counted(buffers.mask, p.tiling, slots, place);
     const Lanes<Type> raw = Widen<Type>(*slots.Of(place, kX));
     const Lanes<Type> x = counted.Readable(raw);
     Lanes<Type> dz = Widen<Type>(wide_dy, kept, slots.Extra(place));
-    if (epilogue.Has(E::kCopy)) AddTo(dz, other());
-    if (epilogue.Has(E::kGate)) {
-      activator.PullBack(OpenLanesOf(slots, place), dz);
-    } else if (!activator.IsNone()) {
-      Lanes<Type> z = Normalised(affine, x);
-      if (epilogue.Has(E::kBranch)) ScaleBranch(*slots.Branch(place), z);
-      if (epilogue.Has(E::kResidual)) AddTo(z, other());
-      activator.PullBack(z, dz);
-    }
+    norm.PullBack(dz, [&]() BN_INLINE { return x; }, beside);
     if (epilogue.Has(E::kDz)) {
       place.Store(buffers.dz, epilogue.Has(E::kWideResidual), dz, slots.FirstPhasePolicy(place));
     }
@@ -112,11 +84,9 @@ BN_DEVICE Lanes<Type, GradientSums> LaneSums(const BackwardParameters& p, const 
       const bool is_exact = OnlyZeroes(epilogue.activation) && !epilogue.Has(E::kCopy);
       if (!is_exact) dz = Widen<Type>(packet);
     }
-    if (epilogue.Has(E::kBranch)) ScaleBranch(*slots.Branch(place), dz);
-    if (kKeepsDirectTerm<V>) *kept = Narrow(counted.Readable(raw, DirectTerm(affine, dz)));
-    ForEachLane<Type>([&](int lane) {
-      if (HasLane(place.FilledLanes(), lane)) sums[lane].Add(dz[lane], x[lane] - affine[lane].mean);
-    });
+    norm.AlongBranch(dz, beside);
+    if (kKeepsDirectTerm<V>) *kept = Narrow(counted.Readable(raw, norm.DirectTerm(dz)));
+    AddGradients(norm, dz, x, sums, place.FilledLanes());
   };
   Pipeline<V, Heading::kOutward, Tag::kUnrolled>(
       p.tiling, share, p.tiling.steps, fetch, prepare,
@@ -132,8 +102,8 @@ BN_DEVICE void WriteInputGradient(const BackwardParameters& p, const Share& shar
                                   const Lanes<Type, Affine>& affine,
                                   const Lanes<Type, Correction>& correction) {
   const BackwardBuffers& buffers = p.buffers;
-  const Activator<typename Tag::Activations> activator{epilogue.activation,
-                                                       p.problem.activation.parameter};
+  const LoadSide<Type, typename Tag::Activations> norm(epilogue, p.problem.activation.parameter,
+                                                       affine);
   const bool masked = IsMasked<V>(buffers.mask);
   const bool wide = epilogue.Has(E::kWideY);
   const void* cotangent = buffers.dz ? buffers.dz : buffers.dy;
@@ -152,13 +122,12 @@ BN_DEVICE void WriteInputGradient(const BackwardParameters& p, const Share& shar
     const bool spilled = slots.IsSpilled(place);
     if (kKeepsDirectTerm<V> && !spilled) return Widen<Type>(*kept);
     Lanes<Type> dz = Widen<Type>(wide, kept, slots.Extra(place));
-    if (!activator.IsNone() && (spilled || !OnlyZeroes(epilogue.activation))) {
-      Lanes<Type> z = Normalised(affine, counted.Readable(x));
-      if (epilogue.Has(E::kBranch)) ScaleBranch(*slots.Branch(place), z);
-      activator.PullBack(z, dz);
+    const Beside<V> beside{slots, place};
+    if (spilled || !OnlyZeroes(epilogue.activation)) {
+      norm.PullBack(dz, [&]() BN_INLINE { return counted.Readable(x); }, beside);
     }
-    if (epilogue.Has(E::kBranch)) ScaleBranch(*slots.Branch(place), dz);
-    const Lanes<Type> direct = counted.Readable(x, DirectTerm(affine, dz));
+    norm.AlongBranch(dz, beside);
+    const Lanes<Type> direct = counted.Readable(x, norm.DirectTerm(dz));
     // A mask can leave one element in a channel too large for the chip. See `count == 1` below.
     const bool rounds = V::kMaskedRows && p.problem.phases == Phases::kBoth;
     return rounds ? Widen<Type>(Narrow(direct)) : direct;
@@ -167,11 +136,9 @@ BN_DEVICE void WriteInputGradient(const BackwardParameters& p, const Share& shar
     const Lanes<Type> x = Widen<Type>(*slots.Of(place, kX));
     const Counted<V> counted(buffers.mask, p.tiling, slots, place);
     const Lanes<Type> direct = direct_term(place, x, counted);
-    Lanes<Type> dx;
-    ForEachLane<Type>([&](int lane) {
-      const float corrected = correction[lane](direct[lane], x[lane] - affine[lane].mean);
-      dx[lane] = !masked || counted.Has(lane) ? corrected : direct[lane];
-    });
+    Lanes<Type> dx = Corrected(norm, direct, x, correction);
+    ForEachLane<Type>(
+        [&](int lane) { dx[lane] = !masked || counted.Has(lane) ? dx[lane] : direct[lane]; });
     place.Store(buffers.dx, Narrow(dx), CachePolicy::Drop());
   };
   const bool fetches_all =

@@ -1,6 +1,5 @@
 // Moments, then y, from one read of x as far as the chip can hold it.
-#include "cuda/common/elementwise.cuh"
-#include "cuda/common/summaries.cuh"
+#include "cuda/common/store.cuh"
 #include "cuda/norm/exchange.cuh"
 #include "cuda/norm/kernel.cuh"
 #include "cuda/norm/lane_bits.cuh"
@@ -25,10 +24,10 @@ template <typename V, typename Tag, typename Type = typename V::Type>
 BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const Slots<V>& slots,
                            const Affine& own, const Epilogue& epilogue) {
   const ForwardBuffers& buffers = p.buffers;
-  const Activator<typename Tag::Activations> activator{epilogue.activation,
-                                                       p.problem.activation.parameter};
   const bool wide_residual = epilogue.Has(E::kWideResidual);
   Lanes<Type, Affine> affine;
+  const LoadSide<Type, typename Tag::Activations> norm(epilogue, p.problem.activation.parameter,
+                                                       affine);
 
   const auto fetch = [&](const Place<V>& place) BN_INLINE {
     place.Fetch(buffers.x, slots.Of(place), CachePolicy::Drop(), slots.IsSpilled(place));
@@ -45,16 +44,12 @@ BN_DEVICE void WriteOutput(const ForwardParameters& p, const Share& share, const
   };
   const auto write = [&](const Place<V>& place) BN_INLINE {
     const Counted<V> counted(buffers.mask, p.tiling, slots, place);
-    Lanes<Type> z = counted.Readable(Widen<Type>(*slots.Of(place)));
-    ForEachLane<Type>([&](int lane) { z[lane] = affine[lane](z[lane]); });
-    if (epilogue.Has(E::kBranch)) ScaleBranch(*slots.Branch(place), z);
-    if (epilogue.Has(E::kResidual)) {
-      AddTo(z, Widen<Type>(wide_residual, slots.Extra(place), slots.Extra(place, 1)));
-    }
-    if (epilogue.Has(E::kGate)) StoreGate(buffers.gate, slots, place, activator.OpenLanes(z));
-    activator.Apply(z);
-    place.Store(buffers.y, epilogue.Has(E::kWideY), z, CachePolicy::Drop());
-    if (epilogue.Has(E::kCopy)) place.Store(buffers.copy, Narrow(z), CachePolicy::Drop());
+    const Lanes<Type> x = counted.Readable(Widen<Type>(*slots.Of(place)));
+    StoreOutputs(
+        norm, norm.Normalised(x, Beside<V>{slots, place, wide_residual}), buffers.y, buffers.copy,
+        [&](void* tensor, bool wide, const Lanes<Type>& y)
+            BN_INLINE { place.Store(tensor, wide, y, CachePolicy::Drop()); },
+        [&](uint32_t open) BN_INLINE { StoreGate(buffers.gate, slots, place, open); });
   };
   const bool fetches_all = epilogue.Has(E::kResidual | E::kBranch) || FetchesMask<V>(buffers.mask);
   const int fetched = p.tiling.steps - (fetches_all ? 0 : p.staging.pinned_steps);
@@ -102,11 +97,7 @@ void BatchNormForward(BN_PARAMETER ForwardParameters p) {
                                            [&] { PrefetchWhatFollows<V>(p, round, share); });
       mean = total.Mean();
       var = total.Variance();
-      if (leads && reports) {
-        buffers.mean[channel] = mean;
-        buffers.var[channel] = var;
-        buffers.count[channel] = total.count;
-      }
+      if (leads && reports) StoreMoments(buffers, channel, mean, var, total.count);
     }
     if (!applies) continue;
     const Affine affine{mean, scale * InverseDeviation(var, p.problem.epsilon), bias};

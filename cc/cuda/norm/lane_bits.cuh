@@ -140,4 +140,19 @@ class Counted {
   uint32_t bits_;
 };
 
+// The tensors beside a packet of x, as `LoadSide` asks for them. The other one starts in `ring`.
+template <typename V>
+struct Beside {
+  BN_DEVICE BranchWord Branch() const { return *slots.Branch(place); }
+  BN_DEVICE Lanes<typename V::Type> Other() const {
+    return Widen<typename V::Type>(wide, slots.Extra(place, ring), slots.Extra(place, ring + 1));
+  }
+  BN_DEVICE uint32_t Gate() const { return OpenLanesOf(slots, place); }
+
+  const Slots<V>& slots;
+  const Place<V>& place;
+  bool wide = false;
+  int ring = 0;
+};
+
 }  // namespace bn::cuda

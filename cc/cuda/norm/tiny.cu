@@ -1,6 +1,4 @@
-#include "cuda/common/activations.cuh"
-#include "cuda/common/elementwise.cuh"
-#include "cuda/common/summaries.cuh"
+#include "cuda/common/store.cuh"
 #include "cuda/norm/tiny.h"
 
 namespace bn::cuda {
@@ -19,8 +17,18 @@ struct TinyParameters {
   Divisor inner;
 };
 
-BN_DEVICE Activator<AllActivations> ActivatorOf(const Problem& problem) {
-  return {problem.activation.index, problem.activation.parameter};
+// All of a thread's lanes are in one channel.
+template <typename Type, typename Value>
+BN_DEVICE Lanes<Type, Value> InEveryLane(const Value& value) {
+  Lanes<Type, Value> lanes;
+  ForEachLane<Type>([&](int lane) { lanes[lane] = value; });
+  return lanes;
+}
+
+template <typename Type>
+BN_DEVICE LoadSide<Type, AllActivations> NormOf(const Problem& problem,
+                                                const Lanes<Type, Affine>& affine) {
+  return {Epilogue{problem.activation.index}, problem.activation.parameter, affine};
 }
 
 BN_DEVICE int ChannelOfWarp() {
@@ -94,7 +102,7 @@ void TinyBatchNorm(BN_PARAMETER TinyParameters<ForwardBuffers> p) {
   const Holding<Type> holding(p, channel);
   const float scale = buffers.scale[channel];
   const float bias = buffers.bias[channel];
-  Lanes<Type> x = holding.Load(buffers.x);
+  const Lanes<Type> x = holding.Load(buffers.x);
 
   // Starting from an actual value keeps a constant channel exact.
   Moments moments{holding.count(), holding.First(buffers.x), 0, 0};
@@ -105,14 +113,11 @@ void TinyBatchNorm(BN_PARAMETER TinyParameters<ForwardBuffers> p) {
   moments.squares = holding.Sum([&](int lane) { return deviation(lane) * deviation(lane); });
 
   const float var = moments.Variance();
-  const Affine affine{moments.Mean(), scale * InverseDeviation(var, p.problem.epsilon), bias};
-  ForEachLane<Type>([&](int lane) { x[lane] = affine(x[lane]); });
-  ActivatorOf(p.problem).Apply(x);
-  holding.Store(buffers.y, x);
-  if (!holding.leads()) return;
-  buffers.mean[channel] = affine.mean;
-  buffers.var[channel] = var;
-  buffers.count[channel] = moments.count;
+  const float gain = scale * InverseDeviation(var, p.problem.epsilon);
+  const auto affine = InEveryLane<Type>(Affine{moments.Mean(), gain, bias});
+  const auto norm = NormOf(p.problem, affine);
+  holding.Store(buffers.y, norm.Activated(norm.Normalised(x)));
+  if (holding.leads()) StoreMoments(buffers, channel, moments.Mean(), var, moments.count);
 }
 
 template <typename Type>
@@ -129,20 +134,16 @@ void TinyBatchNorm(BN_PARAMETER TinyParameters<BackwardBuffers> p) {
   const float mean = buffers.mean[channel];
   const float count = buffers.count[channel];
   const float inverse_deviation = InverseDeviation(buffers.var[channel], p.problem.epsilon);
-  const Affine affine{mean, scale * inverse_deviation, bias};
+  const auto affine = InEveryLane<Type>(Affine{mean, scale * inverse_deviation, bias});
+  const auto norm = NormOf(p.problem, affine);
 
-  Lanes<Type> z;
-  ForEachLane<Type>([&](int lane) { z[lane] = affine(x[lane]); });
-  ActivatorOf(p.problem).PullBack(z, dz);
+  norm.PullBack(dz, [&]() BN_INLINE { return x; });
   const float dbias = holding.Sum([&](int lane) { return dz[lane]; });
   const float dscale =
       holding.Sum([&](int lane) { return dz[lane] * (x[lane] - mean); }) * inverse_deviation;
 
   const auto correction = Correction::Of(scale, inverse_deviation, count, dscale, dbias);
-  Lanes<Type> dx;
-  ForEachLane<Type>(
-      [&](int lane) { dx[lane] = correction(affine.PullBack(dz[lane]), x[lane] - mean); });
-  holding.Store(buffers.dx, dx);
+  holding.Store(buffers.dx, Corrected(norm, norm.DirectTerm(dz), x, InEveryLane<Type>(correction)));
   if (!holding.leads()) return;
   buffers.dscale[channel] = dscale;
   buffers.dbias[channel] = dbias;

@@ -2,10 +2,8 @@
 // Neighbouring windows overlap, and find each other's loads in the caches.
 #include <algorithm>
 
-#include "cuda/common/activations.cuh"
-#include "cuda/common/elementwise.cuh"
 #include "cuda/common/once.h"
-#include "cuda/common/summaries.cuh"
+#include "cuda/common/store.cuh"
 #include "cuda/pool/pooled_norm.h"
 
 namespace bn::cuda::pool {
@@ -17,9 +15,6 @@ constexpr int kBlocksPerMultiprocessor = 2;
 constexpr int kWaves = 4;
 // A tile is kStride by kStride, and these many windows overlap it along each axis.
 constexpr int kOverlap = CeilDiv(kLargestWindow, kStride);
-
-using Activations = ActivationList<None, Relu, Relu6, LeakyRelu, Silu, Elu>;
-static_assert(Activations::IndexOf<Elu>() == kIndexOf<Elu>, "it must begin AllActivations");
 
 // The places are the windows or the tiles, in an array [images, rows, columns].
 struct Parameters {
@@ -64,9 +59,7 @@ template <typename Type>
 class Worker {
  public:
   BN_DEVICE explicit Worker(const Parameters& p)
-      : p_(p),
-        channel_(p.packets.Remainder(ThreadIndex()) * kLanesOf<Type>),
-        activator_{p.problem.activation.index, p.problem.activation.parameter} {
+      : p_(p), channel_(p.packets.Remainder(ThreadIndex()) * kLanesOf<Type>) {
     ForEachLane<Type>([&](int lane) {
       const int own = channel_ + lane;
       affine_[lane] = {p.buffers.mean[own], p.buffers.scale[own] * InverseDeviationOf(lane),
@@ -80,15 +73,11 @@ class Worker {
   }
 
   BN_DEVICE int channel() const { return channel_; }
-  BN_DEVICE const Affine& affine(int lane) const { return affine_[lane]; }
-  BN_DEVICE const Activator<Activations>& activator() const { return activator_; }
+  BN_DEVICE LoadSide<Type, OrderedActivations> norm() const {
+    return {Epilogue{p_.problem.activation.index}, p_.problem.activation.parameter, affine_};
+  }
   BN_DEVICE float InverseDeviationOf(int lane) const {
     return InverseDeviation(p_.buffers.var[channel_ + lane], p_.problem.epsilon);
-  }
-
-  BN_DEVICE Lanes<Type> Normalised(Lanes<Type> x) const {
-    ForEachLane<Type>([&](int lane) { x[lane] = affine_[lane](x[lane]); });
-    return x;
   }
 
   template <bool kFromTheEnd, typename Visit>
@@ -168,7 +157,6 @@ class Worker {
 
   const Parameters& p_;
   int channel_;
-  Activator<Activations> activator_;
   Lanes<Type, Affine> affine_;
   Packet flips_{};     // The sign bits of the lanes whose gain is negative.
   Packet has_gain_{};  // All bits of those whose gain is not zero. In the others, all values tie.
@@ -184,8 +172,8 @@ void PoolNormalise(BN_PARAMETER Parameters p) {
   const Worker<Type> worker(p);
   worker.template ForEachPlace<false>([&](const Place& window) BN_INLINE {
     Packet unused;
-    Lanes<Type> y = worker.Normalised(worker.Winner(window, unused));
-    worker.activator().Apply(y);
+    const auto norm = worker.norm();
+    const Lanes<Type> y = norm.Activated(norm.Normalised(worker.Winner(window, unused)));
     StoreLanes(p.buffers.y, worker.InY(window, window.row, window.column), kWide, y,
                CachePolicy::Keep(), true);
   });
@@ -202,10 +190,10 @@ void PoolGradientSums(BN_PARAMETER Parameters p) {
     Lanes<Type> dz = worker.template LoadDy<kWide>(element, true);
     Packet number;
     const Lanes<Type> x = worker.Winner(window, number);
-    worker.activator().PullBack(worker.Normalised(x), dz);
+    worker.norm().PullBack(dz, [&]() BN_INLINE { return x; });
+    AddGradients(worker.norm(), dz, x, sums);
     WinnerWord<Type> word = 0;
     ForEachLane<Type>([&](int lane) {
-      sums[lane].Add(dz[lane], x[lane] - worker.affine(lane).mean);
       constexpr int kLanesPerWord = kLanesOf<Type> / 4;
       const uint8_t own = number.words[lane / kLanesPerWord] >> lane % kLanesPerWord * 16;
       word |= WinnerWord<Type>{own} << 8 * lane;
@@ -283,11 +271,9 @@ void PoolInputGradient(BN_PARAMETER Parameters p) {
         });
       });
       const Lanes<Type> own = Widen<Type>(x[pixel]);
-      worker.activator().PullBack(worker.Normalised(own), dx);
-      ForEachLane<Type>([&](int lane) {
-        const Affine& affine = worker.affine(lane);
-        dx[lane] = correction[lane](affine.PullBack(dx[lane]), own[lane] - affine.mean);
-      });
+      const auto norm = worker.norm();
+      norm.PullBack(dx, [&]() BN_INLINE { return own; });
+      dx = Corrected(norm, norm.DirectTerm(dx), own, correction);
       with_pixel(pixel, [&](int64_t element, bool inside) {
         StoreLanes(buffers.dx, element, false, dx, CachePolicy::Drop(), inside);
       });

@@ -7,11 +7,12 @@ from jax.extend.core import Var
 
 from jax_cudnn_bn._fuse import matching
 from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of, variables
-from jax_cudnn_bn._fuse.matching import Match
+from jax_cudnn_bn._fuse.matching import Context, Match
 from jax_cudnn_bn._fuse.unit import Unit
-from jax_cudnn_bn._spec import activations, expressions
-from jax_cudnn_bn._spec.activations import Activation
-from jax_cudnn_bn._spec.expressions import Expression
+from jax_cudnn_bn._fuse.views import Path
+from jax_cudnn_bn._ops import activations, expressions
+from jax_cudnn_bn._ops.activations import Activation
+from jax_cudnn_bn._ops.expressions import Expression
 
 _MOST_NODES = 24
 
@@ -29,9 +30,8 @@ class Function(Match):
     is_private: bool
 
 
-def functions(graph: Graph, value: Var) -> Iterator[Function]:
-    """Every elementwise function of a value that the program computes, the smallest first."""
-    path = matching.downstream(graph, value)
+def functions(graph: Graph, path: Path) -> Iterator[Function]:
+    """Every elementwise function of a path's end that the program computes, the smallest first."""
     source = type_of(path.end)
     known: dict[Var, tuple[Expression, set[Node]]] = {path.end: (expressions.INPUT, set())}
 
@@ -56,15 +56,15 @@ def functions(graph: Graph, value: Var) -> Iterator[Function]:
             is_private = all(
                 not graph.is_output(v) and nodes.issuperset(graph.readers(v)) for v in inner
             )
-            ordered = tuple(sorted(nodes, key=lambda node: node.rank))
+            ordered = tuple(sorted(nodes, key=graph.rank.__getitem__))
             activation = activations.recognise(expression, source.dtype)
             yield Function(path, ordered, activation, is_private)
         pending += graph.readers(node.result)
 
 
-def find(graph: Graph, value: Var) -> Function | None:
-    """The known activation that is the only use of a value."""
-    return next((f for f in functions(graph, value) if f.activation and f.is_private), None)
+def find(graph: Graph, path: Path) -> Function | None:
+    """The known activation that is the only use of a path's end."""
+    return next((f for f in functions(graph, path) if f.activation and f.is_private), None)
 
 
 def find_before(graph: Graph, value: Var) -> Function | None:
@@ -78,26 +78,23 @@ def find_before(graph: Graph, value: Var) -> Function | None:
             continue
         for atom in variables(node.eqn.invars):
             if atom.aval == value.aval and atom not in sources:
-                found = find(graph, atom)
-                if found and found.result is value and not found.path.nodes:
+                found = find(graph, Path.at(atom))
+                if found and found.result is value:
                     return found
                 sources.append(atom)
     return None
 
 
-def absorb(unit: Unit) -> None:
-    norm = unit.call.norm
+def absorb(context: Context, unit: Unit) -> None:
+    norm = unit.norm
     if norm.activation or norm.copy_dtype is not None:
         return
-    found = find(unit.graph, unit.y)
+    found = find(context.graph, matching.after(context.graph, unit))
     if found is None or found.activation is None:
         return
-    activation = found.activation
+    unit.end_at(found.path, found.nodes)
+    unit.set_norm(activation=found.activation)
     # One that only selects commutes exactly with a widening cast, so the call keeps its type.
-    is_widened = type_of(found.result).dtype.itemsize > norm.dtype.itemsize
-    unit.absorb(
-        found,
-        lambda arrays, call: (arrays, call.with_norm(activation=activation)),
-        dtype=norm.dtype if is_widened and activation.only_selects else None,
-    )
-    unit.absorbed.append(activation.name)
+    if type_of(unit.y).dtype.itemsize <= norm.dtype.itemsize or not found.activation.only_selects:
+        unit.return_like_y()
+    unit.absorbed.append(found.activation.name)

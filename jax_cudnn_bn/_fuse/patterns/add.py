@@ -1,44 +1,42 @@
 """`norm(x) + r` becomes a call with a residual."""
 
+from collections.abc import Sequence
+
 from jax.extend.core import Var, primitives
 
 from jax_cudnn_bn._fuse import matching
-from jax_cudnn_bn._fuse.graph import Graph, Node, type_of
-from jax_cudnn_bn._fuse.matching import Match
-from jax_cudnn_bn._fuse.unit import Unit
-from jax_cudnn_bn._spec.call import Call
-from jax_cudnn_bn._spec.operands import Arrays
+from jax_cudnn_bn._fuse.draft import Draft
+from jax_cudnn_bn._fuse.graph import type_of
+from jax_cudnn_bn._fuse.matching import Context, Match
+from jax_cudnn_bn._fuse.unit import Operand, Unit
+from jax_cudnn_bn._fuse.views import Path
 
 
-def find(graph: Graph, first: Node, value: Var) -> Match | str | None:
-    """The add that alone reads a value that comes from `first`, or why it must stay."""
-    path = matching.downstream(graph, value)
-    node = graph.only_reader(path.end)
+def find(draft: Draft, results: Sequence[Var], path: Path) -> Match | str | None:
+    """The add that alone reads a path's end, or why it must stay. `results` are the call's."""
+    node = draft.graph.only_reader(path.end)
     if node is None or node.eqn.primitive is not primitives.add_p:
         return None
     other = matching.other_operand(node, path.end)
     if not isinstance(other, Var) or not type_of(other) == type_of(path.end) == node.result.aval:
         return "the add broadcasts an operand"
-    match = Match(path, (node,))
-    if not graph.can_merge([first, *match.all_nodes]):
+    if draft.needs([other], results):
         return "the add's other operand depends on this call"
-    return match
+    return Match(path, (node,))
 
 
-def absorb(unit: Unit) -> None:
-    norm = unit.call.norm
-    if norm.activation or norm.has_residual or norm.copy_dtype is not None:
+def absorb(context: Context, unit: Unit) -> None:
+    if unit.norm.activation or unit.norm.has_residual or unit.norm.copy_dtype is not None:
         return
-    match = find(unit.graph, unit.node, unit.y)
-    if not isinstance(match, Match):
-        unit.reason = match or unit.reason
+    match = find(context.draft, [unit.y, *unit.results], matching.after(context.graph, unit))
+    if not isinstance(match, Match) or not context.is_free(*match.nodes):
+        unit.reason = match if isinstance(match, str) else unit.reason
         return
-    problem = unit.problem
-
-    def extend(arrays: Arrays, call: Call) -> tuple[Arrays, Call]:
-        residual = match.path.retrace(arrays["residual"])
-        dtype = problem.type_for_residual(residual.dtype)
-        return arrays | {"residual": residual.astype(dtype)}, call.with_norm(residual_dtype=dtype)
-
-    unit.absorb(match, extend, {"residual": matching.other_operand(match.nodes[0], match.path.end)})
+    residual = matching.other_operand(match.nodes[0], match.path.end)
+    dtype = unit.problem.type_for_residual(type_of(residual).dtype)
+    unit.end_at(match.path, match.nodes)
+    tail = unit.tail
+    unit.operands["residual"] = Operand((residual,), lambda r: tail.retrace(r).astype(dtype))
+    unit.set_norm(residual_dtype=dtype)
+    unit.return_like_y()
     unit.absorbed.append("add")

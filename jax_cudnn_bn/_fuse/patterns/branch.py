@@ -5,18 +5,20 @@ Stochastic depth has one before the add, and a Conformer has one before the acti
 
 import dataclasses
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.extend.core import Var, primitives
 
 from jax_cudnn_bn._fuse import matching
+from jax_cudnn_bn._fuse.draft import Draft
 from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of
-from jax_cudnn_bn._fuse.matching import Match
+from jax_cudnn_bn._fuse.matching import Context, Match
 from jax_cudnn_bn._fuse.patterns import activation, add
-from jax_cudnn_bn._fuse.unit import Unit
-from jax_cudnn_bn._spec.call import Call
-from jax_cudnn_bn._spec.operands import Arrays
+from jax_cudnn_bn._fuse.unit import Operand, Unit
+from jax_cudnn_bn._fuse.views import Path
 
 
 class Term(NamedTuple):
@@ -29,52 +31,52 @@ class Branch(Match):
     terms: tuple[Term, ...]
 
 
-def find(graph: Graph, first: Node, value: Var) -> Branch | None:
-    """The scales and selects of a value, if an add or an activation follows them."""
-    path = matching.downstream(graph, value)
+def find(draft: Draft, results: Sequence[Var], path: Path) -> Branch | None:
+    """The scales and selects of a path's end, if an add or an activation follows them."""
+    graph, value = draft.graph, path.end
     nodes: list[Node] = []
     terms: list[Term] = []
-    value = path.end
     while (node := graph.only_reader(value)) and (term := _term(graph, node, value, terms)):
         nodes.append(node)
         terms.append(term)
         value = node.result
-    if not nodes or not graph.can_merge([first, *path.nodes, *nodes]):
+    if not nodes or draft.needs((term.operand for term in terms), results):
         return None
-    leads_on = isinstance(add.find(graph, nodes[-1], value), Match) or activation.find(graph, value)
+    rest = matching.downstream(graph, value)
+    leads_on = isinstance(add.find(draft, results, rest), Match) or activation.find(graph, rest)
     return Branch(path, tuple(nodes), tuple(terms)) if leads_on else None
 
 
-def absorb(unit: Unit) -> None:
-    norm, problem = unit.call.norm, unit.problem
-    if norm.activation or norm.has_residual or "factor" in unit.operands:
+def absorb(context: Context, unit: Unit) -> None:
+    norm, problem, rank = unit.norm, unit.problem, len(unit.problem.shape)
+    if norm.activation or norm.has_residual or problem.branch_shape or unit.is_left_to_xla:
         return
-    branch = find(unit.graph, unit.node, unit.y)
-    if branch is None:
+    branch = find(context.draft, [unit.y, *unit.results], matching.after(context.graph, unit))
+    if branch is None or not context.is_free(*branch.nodes):
         return
-    labels, spreads = branch.path.labels, {}
-    for index, term in enumerate(branch.terms):
-        spread = matching.spread(unit.graph, term.operand, len(labels))
-        moved = spread.moved(labels, len(problem.shape))
-        if moved is None or moved.varies_along.intersection(norm.channel_axes):
+    labels, spreads = (unit.tail + branch.path).labels, []
+    for term in branch.terms:
+        spread = matching.spread(context.graph, term.operand, len(labels)).moved(labels, rank)
+        if spread is None or spread.varies_along.intersection(norm.channel_axes):
             unit.reason = "a scale or select follows that differs between channels"
             return
-        spreads[f"term {index}"] = moved
+        spreads.append(spread)
+    varying = set().union(*(spread.varies_along for spread in spreads))
+    shape = tuple(size if axis in varying else 1 for axis, size in enumerate(problem.shape))
 
-    def extend(arrays: Arrays, call: Call) -> tuple[Arrays, Call]:
-        unit_shape = (1,) * len(problem.shape)
-        factor, keep = jnp.ones(unit_shape, problem.stats_dtype), jnp.ones(unit_shape, bool)
-        for (name, spread), (kind, _) in zip(spreads.items(), branch.terms, strict=True):
-            operand = spread.array(arrays.pop(name))
-            if kind in ("keep", "drop"):
-                keep &= operand if kind == "keep" else ~operand
-            else:
-                operand = operand.astype(factor.dtype)
-                factor = factor * operand if kind == "times" else factor / operand
-        factor, keep = jnp.broadcast_arrays(factor, keep)
-        return arrays | {"factor": factor, "keep": keep}, call
+    def operand(dtype: Any, **steps: Callable[[jax.Array, jax.Array], jax.Array]) -> Operand:
+        found = Operand((), lambda: jnp.ones(shape, dtype))
+        for (kind, _), spread in zip(branch.terms, spreads, strict=True):
+            if kind in steps:
+                cast = dataclasses.replace(spread, dtypes=(*spread.dtypes, dtype))
+                found = found.combined(steps[kind], Operand((spread.source,), cast.array))
+        return found
 
-    unit.absorb(branch, extend, {name: spread.source for name, spread in spreads.items()})
+    unit.operands["factor"] = operand(problem.stats_dtype, times=jnp.multiply, over=jnp.divide)
+    unit.operands["keep"] = operand(bool, keep=jnp.logical_and, drop=lambda a, b: a & ~b)
+    unit.problem = problem.replace(branch_shape=shape)
+    unit.end_at(branch.path, branch.nodes)
+    unit.return_like_y()
     unit.absorbed.append("scale")
 
 

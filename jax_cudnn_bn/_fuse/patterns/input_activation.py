@@ -1,57 +1,63 @@
 """An activation just before a norm moves into the call, with the bias before that."""
 
+import jax
 import jax.numpy as jnp
 
-from jax_cudnn_bn._fuse import matching
-from jax_cudnn_bn._fuse.graph import Atom
+from jax_cudnn_bn._fuse import deciding, draft, matching
+from jax_cudnn_bn._fuse.graph import type_of
+from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.patterns import activation, bias
-from jax_cudnn_bn._fuse.unit import Unit
+from jax_cudnn_bn._fuse.patterns.activation import Function
+from jax_cudnn_bn._fuse.unit import Operand, Unit
 from jax_cudnn_bn._fuse.views import Path
-from jax_cudnn_bn._primitives import norm, placement
-from jax_cudnn_bn._routing import route
-from jax_cudnn_bn._routing.rules import UnsupportedError
-from jax_cudnn_bn._spec.operands import Arrays
-from jax_cudnn_bn._spec.problem import Problem
+from jax_cudnn_bn._ops.activated import Activated
 
 
-def absorb(unit: Unit) -> None:
-    graph, problem = unit.graph, unit.problem
-    if unit.operation is not norm.training or problem.is_shifted:
+def absorb(context: Context, unit: Unit) -> None:
+    graph, problem = context.graph, unit.problem
+    if unit.head is None or unit.norm.frozen or problem.source:
         return
-    source = matching.private_source(graph, unit.operands["x"])
-    found = source and activation.find_before(graph, source[0].start)
-    if not source or not found or not found.activation:
+    path = matching.upstream(graph, unit.head.start) + unit.head
+    found = activation.find_before(graph, path.start)
+    if not found or not found.activation or not context.is_free(*found.nodes):
         return
-    problem = problem.with_norm(input_activation=found.activation)
-    if reason := _refusal(problem):
+    is_plain = unit.is_training and not problem.has_offset and not problem.layer
+    if not is_plain or not graph.only_reader(unit.head.start):
+        return _widen(unit, found)
+    problem = problem.replace(source=Activated(found.activation))
+    if unit.norm.replicas.names:
+        reason: str | None = "the kernels take it only without an axis_name"
+    else:
+        reason = deciding.refusal(unit, problem)
+    if reason:
         unit.notes.append(f"the activation before it stays: {reason}")
-        return
+        return _widen(unit, found)
+
     # The activation keeps the shape, so the reshapes after it hold for its input too.
-    path, z = source[0], found.path.end
-    added = bias.find(graph, Path(z, path.nodes), problem)
-    operands: dict[str, Atom] = {"x": z}
-    nodes = [*found.nodes, *path.nodes]
-    if added:
-        operands = {"x": added.value, "input_bias": added.spread.source}
-        nodes.insert(0, added.node)
+    head = Path.at(found.path.end) + path
+    added = bias.find(graph, head, problem)
+    if added and context.is_free(added.node):
+        unit.start_at(Path.at(added.value) + head, [added.node, *found.nodes])
+        unit.operands["input_bias"] = added.operand(problem)
+        unit.take_source(problem, "bias", found.activation.name)
+    else:
+        unit.start_at(head, found.nodes)
+        zeros = Operand((), lambda: jnp.zeros(problem.stats_shape, problem.stats_dtype))
+        unit.operands["input_bias"] = zeros
+        unit.take_source(problem, found.activation.name)
 
-    def build(arrays: Arrays) -> Arrays:
-        arrays["x"] = path.follow(arrays["x"])
-        arrays["input_bias"] = (
-            added.vector(problem, arrays["input_bias"])
-            if added
-            else jnp.zeros(problem.stats_shape, problem.stats_dtype)
+
+def _widen(unit: Unit, found: Function) -> None:
+    """Our exact variance can give a flat channel a far larger gradient than the original's.
+
+    In float16, a smooth activation's own derivative would overflow as it multiplies that by x.
+    """
+    function = found.activation
+    if function and not function.is_open and type_of(found.result).dtype == jnp.float16:
+
+        def compute(z: jax.Array) -> list[jax.Array]:
+            return [function(z.astype(jnp.float32))]
+
+        unit.beside.append(
+            draft.definition(found.nodes[-1].eqn, [found.path.end], [found.result], compute)
         )
-        return norm.activated_training(placement.placed_like_x(arrays, problem.call), problem.call)
-
-    unit.replace(nodes, build, operands)
-    unit.before[:0] = ["bias"] * bool(added) + [found.activation.name]
-
-
-def _refusal(problem: Problem) -> str | None:
-    if problem.norm.replicas.names:
-        return "the kernels take it only without an axis_name"
-    try:
-        return route.route("forward", problem, route.Site())[0].layer_refusal
-    except UnsupportedError as error:  # Lowering raises it, and names the platform.
-        return str(error)

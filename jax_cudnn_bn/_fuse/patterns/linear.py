@@ -1,62 +1,61 @@
 """A 1×1 convolution or a dense layer whose result only the norm reads moves into the call."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Var, primitives
+from jax.extend.core import JaxprEqn, primitives
 
-from jax_cudnn_bn._fuse import matching
-from jax_cudnn_bn._fuse.graph import Atom, type_of
-from jax_cudnn_bn._fuse.unit import Unit
-from jax_cudnn_bn._primitives import norm, placement
-from jax_cudnn_bn._routing import linear_rule
-from jax_cudnn_bn._spec.operands import Arrays
-
-
-class Layer(NamedTuple):
-    """`arrange` lays x out like the result, and the weights as (inputs, channels)."""
-
-    x: Atom
-    weights: Atom
-    arrange: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+from jax_cudnn_bn._fuse import deciding, matching
+from jax_cudnn_bn._fuse.graph import Graph, type_of
+from jax_cudnn_bn._fuse.matching import Context
+from jax_cudnn_bn._fuse.unit import Operand, Unit
+from jax_cudnn_bn._ops.pointwise import Pointwise
 
 
-def absorb(unit: Unit) -> None:
-    graph, problem, x = unit.graph, unit.joined_problem, unit.operands["x"]
-    if (
-        unit.operation is not norm.training
-        or not isinstance(x, Var)
-        or len(problem.stats_axes) != 1
-    ):
+class Product(NamedTuple):
+    """Operands that are laid out like the result, and as (inputs, channels)."""
+
+    x: Operand
+    weights: Operand
+
+
+def absorb(context: Context, unit: Unit) -> None:
+    graph, problem = context.graph, unit.problem
+    if not unit.is_training or unit.head is None or problem.layers or len(problem.stats_axes) != 1:
         return
-    path = matching.upstream(graph, x)
-    node, axis = graph.producer(path.start), path.labels[unit.call.norm.channel_axes[0]]
-    read = node and _READERS.get(node.eqn.primitive)
-    layer = read(node.eqn, axis) if node and read and axis is not None else None
-    if node is None or layer is None:
+    path = matching.upstream(graph, unit.head.start) + unit.head
+    node, axis = graph.producer(path.start), path.labels[unit.norm.channel_axes[0]]
+    read = node and context.is_free(node) and _READERS.get(node.eqn.primitive)
+    product = read(node.eqn, axis) if node and read and axis is not None else None
+    if node is None or product is None:
         return
-    problem = problem.replace(inputs=type_of(layer.weights).size // problem.stats_shape[0])
-    repeats = linear_rule.repeats_layer(problem, target=None)
+    (channels,), weights = problem.stats_shape, _unrounded(graph, product.weights)
+    stored = type_of(*weights.sources)
+    layer = Pointwise(stored.size // channels, channels, stored.dtype)
+    x_shape = [layer.inputs if a in problem.stats_axes else n for a, n in enumerate(problem.shape)]
+    problem = problem.replace(source=layer, x_shape=tuple(x_shape))
     reason = (
-        ("its result is read elsewhere too" if not graph.only_reader(x) else None)
+        ("its result is read elsewhere too" if not graph.only_reader(unit.head.start) else None)
         or _unlike_the_kernels(node.eqn, axis)
-        or (None if repeats else linear_rule.refusal(problem, target=None))
+        or deciding.refusal(unit, problem)
     )
     if reason:
         unit.notes.append(f"the layer before it stays: {reason}")
         return
-    call = unit.call
+    unit.operands["x"] = product.x._replace(make=lambda x: path.follow(product.x.make(x)))
+    unit.operands["weights"] = weights
+    unit.head = None
+    unit.taken += [node, *path.nodes]
+    unit.take_source(problem, "linear")
 
-    def build(arrays: Arrays) -> Arrays:
-        rows, weights = layer.arrange(arrays["x"], arrays["weights"])
-        arrays |= {"x": path.follow(rows), "weights": weights}
-        return norm.linear_training(placement.placed_like_x(arrays, call), call)
 
-    unit.replace([node, *path.nodes], build, {"x": layer.x, "weights": layer.weights})
-    unit.before.insert(0, "linear")
+def _unrounded(graph: Graph, matrix: Operand) -> Operand:
+    """XLA drops the rounding of a product's gradient that is widened again. So must the kernels."""
+    source, arranged = matching.unrounded(graph, *matrix.sources)
+    is_single = type_of(source).dtype == np.float32
+    return Operand((source,), lambda array: matrix.make(arranged(array))) if is_single else matrix
 
 
 def _unlike_the_kernels(eqn: JaxprEqn, axis: int | None) -> str | None:
@@ -71,7 +70,7 @@ def _unlike_the_kernels(eqn: JaxprEqn, axis: int | None) -> str | None:
     return None
 
 
-def _convolution(eqn: JaxprEqn, axis: int) -> Layer | None:
+def _convolution(eqn: JaxprEqn, axis: int) -> Product | None:
     params, (x, weights) = eqn.params, eqn.invars
     x_axes, weight_axes, result_axes = params["dimension_numbers"]
     sizes = [type_of(weights).shape[a] for a in weight_axes[2:]]
@@ -80,17 +79,19 @@ def _convolution(eqn: JaxprEqn, axis: int) -> Layer | None:
     if not is_pointwise or any(map(any, params["padding"])) or axis != result_axes[1]:
         return None
 
-    def arrange(x: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def rows(x: jax.Array) -> jax.Array:
         for spatial, stride in zip(x_axes[2:], params["window_strides"], strict=True):
             x = lax.slice_in_dim(x, 0, None, stride, spatial) if stride > 1 else x
-        x = lax.transpose(x, [x_axes[role] for role in np.argsort(result_axes)])
+        return lax.transpose(x, [x_axes[role] for role in np.argsort(result_axes)])
+
+    def matrix(weights: jax.Array) -> jax.Array:
         weights = lax.transpose(weights, (weight_axes[1], weight_axes[0], *weight_axes[2:]))
-        return x, lax.squeeze(weights, range(2, weights.ndim))
+        return lax.squeeze(weights, range(2, weights.ndim))
 
-    return Layer(x, weights, arrange)
+    return Product(Operand((x,), rows), Operand((weights,), matrix))
 
 
-def _dense(eqn: JaxprEqn, axis: int) -> Layer | None:
+def _dense(eqn: JaxprEqn, axis: int) -> Product | None:
     contracted, batched = eqn.params["dimension_numbers"]
     if any(batched) or len(contracted[0]) != 1:
         return None
@@ -99,12 +100,10 @@ def _dense(eqn: JaxprEqn, axis: int) -> Layer | None:
     x, weights = eqn.invars[1 - side], eqn.invars[side]
     if type_of(weights).ndim != 2:
         return None
-
-    def arrange(x: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-        x = jax.numpy.moveaxis(x, contracted[1 - side][0], axis)
-        return x, weights.T if contracted[side][0] else weights
-
-    return Layer(x, weights, arrange)
+    return Product(
+        Operand((x,), lambda x: jax.numpy.moveaxis(x, contracted[1 - side][0], axis)),
+        Operand((weights,), lambda weights: weights.T if contracted[side][0] else weights),
+    )
 
 
 _READERS = {primitives.conv_general_dilated_p: _convolution, primitives.dot_general_p: _dense}

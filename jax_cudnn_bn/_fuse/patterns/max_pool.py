@@ -6,16 +6,18 @@ import math
 from numbers import Integral
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.extend.core import primitives
 
-from jax_cudnn_bn._fuse import matching, views
-from jax_cudnn_bn._fuse.graph import Node, type_of
-from jax_cudnn_bn._fuse.matching import Match
+from jax_cudnn_bn._fuse import matching, nvidia, views
+from jax_cudnn_bn._fuse.graph import Graph, Node, type_of
+from jax_cudnn_bn._fuse.matching import Context, Match
 from jax_cudnn_bn._fuse.unit import Unit
-from jax_cudnn_bn._primitives import norm, pooling
-from jax_cudnn_bn._routing import route
-from jax_cudnn_bn._spec.operands import Arrays
-from jax_cudnn_bn._spec.windows import MAX_POSITIONS, Window, Windows
+from jax_cudnn_bn._kernels import route
+from jax_cudnn_bn._ops import winners
+from jax_cudnn_bn._ops.pool import MAX_POSITIONS, MaxPool, Window, Windows, max_pool
+from jax_cudnn_bn._primitives.tangents import by_pullback
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,32 +25,33 @@ class Pool(Match):
     windows: Windows
 
 
-def find(unit: Unit) -> Pool | None:
+def find(context: Context, unit: Unit) -> Pool | None:
     if not _may_pool_first(unit):
         return None
-    path = matching.downstream(unit.graph, unit.y, views.is_reshape)
-    node = unit.graph.only_reader(path.end)
+    graph = context.graph
+    path = matching.downstream(graph, unit.y, views.is_reshape)
+    node = graph.only_reader(path.end)
     pads: list[Node] = []
-    if node and _is_neutral_pad(unit, node):
+    if node and _is_neutral_pad(graph, unit, node):
         pads.append(node)
-        node = unit.graph.only_reader(node.result)
+        node = graph.only_reader(node.result)
     if node is None or node.eqn.primitive is not primitives.reduce_window_max_p:
         return None
     padding = node.eqn.params["padding"]
     for pad in pads:
         edges = zip(padding, pad.eqn.params["padding_config"], strict=True)
         padding = [(low + before, high + after) for (low, high), (before, after, _) in edges]
-    windows = _windows(unit, node, padding, path.labels)
+    windows = _windows(unit, node, padding, (unit.tail + path).labels)
     return Pool(path, (*pads, node), windows) if windows else None
 
 
-def _is_neutral_pad(unit: Unit, node: Node) -> bool:
+def _is_neutral_pad(graph: Graph, unit: Unit, node: Node) -> bool:
     """Keras pads with zeros. After a ReLU they win only where the gradient is zero anyway."""
-    activation = unit.call.norm.activation
+    activation = unit.norm.activation
     return (
         node.eqn.primitive is primitives.pad_p
         and bool(activation and activation.only_selects and activation.keeps_order)
-        and matching.constant(unit.graph, node.eqn.invars[1]) == 0
+        and matching.constant(graph, node.eqn.invars[1]) == 0
         and all(
             low >= 0 <= high and not interior
             for low, high, interior in node.eqn.params["padding_config"]
@@ -56,47 +59,74 @@ def _is_neutral_pad(unit: Unit, node: Node) -> bool:
     )
 
 
-def absorb(unit: Unit) -> None:
-    pool, call = find(unit), unit.call
-    if pool is None:
-        return
+def absorb(context: Context, unit: Unit) -> None:
+    if unit.is_training and (pool := find(context, unit)):
+        take(unit, pool)
+        unit.problem = unit.problem.replace(layer=MaxPool(pool.windows))
+        unit.problem = unit.problem.with_settings(forward_mode=True)
 
-    pooled = call.with_norm(pool=pool.windows).with_settings(forward_mode=True)
 
-    def build(arrays: Arrays) -> Arrays:
-        results = unit.bind(arrays, pooled)
-        return results | {"y": pool.path.follow(results["y"])}
-
-    unit.replace(pool.all_nodes, build, results={"y": pool.result})
+def take(unit: Unit, pool: Pool) -> None:
+    unit.end_at(pool.path, pool.nodes)
     unit.absorbed.append("max pool")
 
 
-def keep_positions(unit: Unit) -> None:
+def keep_positions(context: Context, unit: Unit) -> None:
     """XLA's gradient reads y again. It can recompute its own norm's, but must keep a kernel's."""
-    path = matching.downstream(unit.graph, unit.y, views.is_reshape)
-    for node in unit.graph.readers(path.end):
+    path = matching.downstream(context.graph, unit.y, views.is_reshape)
+    labels = (unit.tail + path).labels
+    for node in context.graph.readers(path.end) if "max pool" not in unit.absorbed else ():
         if node.eqn.primitive is not primitives.reduce_window_max_p:
             continue
-        if windows := _windows(unit, node, node.eqn.params["padding"], path.labels):
-            own = tuple(None if axis is None else windows[axis] for axis in path.labels)
-            unit.rewrite_for_nvidia(node, functools.partial(pooling.max_pool, own))
+        if windows := _windows(unit, node, node.eqn.params["padding"], labels):
+            own = tuple(None if axis is None else windows[axis] for axis in labels)
+            nvidia.rewrite(unit, nvidia.Form.of(node, _keeping_positions, own))
             unit.notes.append("on NVIDIA GPUs, the max pool after it keeps only its choices")
 
 
+def _keeping_positions(_: Any, windows: Windows, x: jax.Array) -> jax.Array:
+    return extremes(windows, x, None)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def extremes(windows: Windows, x: jax.Array, direction: jax.Array | None) -> jax.Array:
+    """Each window's largest x, or its smallest where `direction` is -1.
+
+    Its gradient needs a byte for each window, rather than x. Where `direction` is 0 all elements
+    will tie, and the first gets the gradient.
+    """
+    if direction is None:
+        return max_pool(windows, x)
+    sign = jnp.where(direction < 0, direction, jnp.ones_like(direction))
+    return max_pool(windows, x * sign) * sign
+
+
+@extremes.defjvp
+def _extremes_jvp(windows: Windows, operands: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x, direction), pooled = operands, extremes(windows, *operands)
+    sign = jnp.ones((), x.dtype) if direction is None else direction
+    first, position = winners.select(windows, x, sign)
+    if direction is not None:
+        pooled = jnp.where((direction == 0) & ~jnp.isnan(pooled), first, pooled)
+    pullback = functools.partial(winners.scatter, windows)
+    return pooled, by_pullback(pullback, position, tangents[0], pooled)
+
+
 def _may_pool_first(unit: Unit) -> bool:
-    call = unit.call
+    norm, problem = unit.norm, unit.problem
     return (
-        (unit.operation is norm.training or unit.is_left_to_xla)
-        and unit.operands.keys() <= {"x", "scale", "bias", "mean", "var"}
-        and (call.norm.activation is None or call.norm.activation.keeps_order)
-        and call.norm.copy_dtype is None
-        and not route.is_pinned(call)
+        (unit.is_training or unit.is_left_to_xla)
+        and not (problem.mask_shape or problem.branch_shape or problem.has_offset or problem.layers)
+        and not norm.has_residual
+        and (norm.activation is None or norm.activation.keeps_order)
+        and norm.copy_dtype is None
+        and not route.is_pinned(problem)
     )
 
 
 def _windows(unit: Unit, pool: Node, paddings: Any, labels: views.Labels) -> Windows | None:
     """The pool's windows on x's axes, or None if it is not a plain pool within each channel."""
-    params, x = pool.eqn.params, type_of(unit.operands["x"])
+    params, x = pool.eqn.params, type_of(unit.tail.start)
     if any(step != 1 for step in (*params["base_dilation"], *params["window_dilation"])):
         return None
     windows: list[Window | None] = [None] * x.ndim

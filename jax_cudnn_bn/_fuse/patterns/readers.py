@@ -1,10 +1,14 @@
 """Tells a call who reads its result, and gives a residual block's two readers a copy each."""
 
+import collections
+from collections.abc import Iterable
+
 from jax.extend.core import Var, primitives
 
 from jax_cudnn_bn._fuse import matching, views
-from jax_cudnn_bn._fuse.graph import Graph, Node
-from jax_cudnn_bn._fuse.unit import Unit, is_norm
+from jax_cudnn_bn._fuse.graph import Graph, Node, renamed
+from jax_cudnn_bn._fuse.matching import Context
+from jax_cudnn_bn._fuse.unit import Result, Unit
 
 # Operations that read their operand from memory, whoever computes it.
 _OPAQUE = (
@@ -16,41 +20,54 @@ _OPAQUE = (
 )
 
 
-def describe(unit: Unit) -> None:
+def describe(context: Context, unit: Unit) -> None:
     """Says whether XLA can fuse the formula into what reads y."""
-    graph, call = unit.graph, unit.call
-    if call.norm.copy_dtype is not None:
+    graph, kind = context.graph, unit.problem.surroundings.reader
+    if unit.norm.copy_dtype is not None or unit.problem.layer:
         return
-    reader = graph.only_reader(matching.downstream(graph, unit.y).end)
+    reader = graph.only_reader(matching.after(graph, unit).end)
     if reader and reader.eqn.primitive is primitives.reduce_sum_p:
-        unit.set_call(call.with_neighbours(reader="sum"))
+        kind = "sum"
     # Behind a residual, the kernel saves more than the copy costs.
-    elif reader and _pads(reader) and not call.norm.has_residual:
-        unit.set_call(call.with_neighbours(reader="pad"))
-    elif call.neighbours.reader == "unknown" and _reaches_memory(graph, unit.y):
-        unit.set_call(call.with_neighbours(reader="memory"))
+    elif reader and _pads(context, reader) and not unit.norm.has_residual:
+        kind = "pad"
+    elif kind == "unknown" and _reaches_memory(context, unit.y):
+        kind = "memory"
+    unit.problem = unit.problem.with_surroundings(reader=kind)
 
 
-def split_cotangent(unit: Unit) -> None:
+def split_cotangent(context: Context, unit: Unit) -> None:
     """Backward then adds the readers' cotangents, which would otherwise take another kernel."""
-    call, others = unit.call, unit.graph.readers(unit.y)[1:]
-    if others and call.norm.has_residual and not call.norm.frozen and call.norm.copy_dtype is None:
-        copy, twice = Var(unit.y.aval), call.with_norm(copy_dtype=call.norm.dtype)
-        unit.graph.redirect(unit.y, copy, others)
-        unit.replace([], lambda arrays: unit.bind(arrays, twice), results={"copy": copy})
+    readers = {context.owners.get(node, node) for node in context.graph.readers(unit.y)}
+    norm = unit.norm
+    if len(readers) > 1 and norm.has_residual and not norm.frozen and norm.copy_dtype is None:
+        unit.twin = Var(unit.y.aval)
+        unit.results[unit.twin] = Result("copy", unit.tail.follow)
+        unit.set_norm(copy_dtype=norm.dtype)
 
 
-def _reaches_memory(graph: Graph, value: Var) -> bool:
+def hand_out_twins(graph: Graph, units: Iterable[Unit]) -> Graph:
+    """The first reader of a y keeps it, and the others get its twin."""
+    names: dict[Node, dict[Var, Var]] = collections.defaultdict(dict)
+    for unit in units:
+        for node in graph.readers(unit.y)[1:] if unit.twin else ():
+            names[node][unit.y] = unit.twin  # type: ignore[assignment]
+    eqns = {n: n.eqn.replace(invars=renamed(n.eqn.invars, twins)) for n, twins in names.items()}
+    return graph.with_equations(eqns)
+
+
+def _reaches_memory(context: Context, value: Var) -> bool:
     return any(
         node.eqn.primitive in _OPAQUE
-        or is_norm(node.eqn)
-        or (views.is_reshape(node) and _reaches_memory(graph, node.result))
-        for node in graph.readers(value)
+        or (node in context.owners and not context.owners[node].is_left_to_xla)
+        or (views.is_reshape(node) and _reaches_memory(context, node.result))
+        for node in context.graph.readers(value)
     )
 
 
-def _pads(node: Node) -> bool:
-    """cuDNN pads both sides alike, so XLA does the rest, as for "SAME" with a stride of 2."""
+def _pads(context: Context, node: Node) -> bool:
+    """cuDNN pads both sides alike, so XLA does the rest, as for "SAME" at a stride of 2."""
     if node.eqn.primitive is primitives.conv_general_dilated_p:
-        return any(low != high for low, high in node.eqn.params["padding"])
+        is_uneven = any(low != high for low, high in node.eqn.params["padding"])
+        return is_uneven and not context.scope.xla_fuses_convolutions
     return node.eqn.primitive is primitives.pad_p

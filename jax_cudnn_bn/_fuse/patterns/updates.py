@@ -15,36 +15,45 @@ from jax import lax
 from jax.extend.core import Var
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._fuse.graph import Graph, type_of
-from jax_cudnn_bn._fuse.unit import Unit, is_norm
-from jax_cudnn_bn._spec.operands import only
+from jax_cudnn_bn._fuse import draft
+from jax_cudnn_bn._fuse.matching import Context
+from jax_cudnn_bn._fuse.unit import Result, Unit
 
 # The ones take a launch themselves.
 _LEAST_STATISTICS = 4
 
 
-def merge(graph: Graph, units: Iterable[Unit]) -> None:
-    alike: dict[Any, list[Var]] = collections.defaultdict(list)
+def merge(context: Context, units: Iterable[Unit]) -> None:
+    alike: dict[Any, list[tuple[Unit, Var]]] = collections.defaultdict(list)
     for unit in units:
-        for value in only(unit.results, "mean", "var").values():
-            if _is_blended(graph, value):
-                alike[type_of(value).shape, type_of(value).dtype].append(value)
-    for (shape, dtype), values in alike.items():
-        if len(values) < _LEAST_STATISTICS:
+        for value, result in unit.results.items():
+            if result.name in ("mean", "var") and _is_blended(context, value):
+                alike[unit.problem.stats_shape, unit.problem.stats_dtype].append((unit, value))
+    for like, statistics in alike.items():
+        if len(statistics) < _LEAST_STATISTICS:
             continue
-        first = min(values, key=graph.rank_of)
-        ones = graph.insert_after(first, functools.partial(_hidden_ones, shape, dtype), [])
-        for value in values:
-            readers = graph.readers(value)
-            latest = max(value, ones, key=graph.rank_of)
-            graph.redirect(value, graph.insert_after(latest, jnp.multiply, [value, ones]), readers)
+        first, ones = statistics[0][0], Var(jax.core.ShapedArray(*like))
+        first.beside.append(
+            draft.definition(first.place, [], [ones], functools.partial(_hidden_ones, *like))
+        )
+        for unit, value in statistics:
+            name, make, _ = unit.results[value]
+            unit.results[value] = Result(name, functools.partial(_times, make), (ones,))
 
 
-def _is_blended(graph: Graph, value: Var) -> bool:
+def _is_blended(context: Context, value: Var) -> bool:
     """Whether XLA can fuse a product into all its readers."""
-    eqns = [node.eqn for node in graph.readers(value)]
-    return bool(eqns) and not any(is_norm(eqn) or list(_compat.bodies(eqn)) for eqn in eqns)
+    readers = context.graph.readers(value)
+    return (
+        bool(readers)
+        and context.is_free(*readers)
+        and not any(_compat.bodies(n.eqn) for n in readers)
+    )
 
 
-def _hidden_ones(shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    return lax.optimization_barrier(jnp.ones(shape, dtype))
+def _hidden_ones(shape: tuple[int, ...], dtype: Any) -> list[jax.Array]:
+    return [lax.optimization_barrier(jnp.ones(shape, dtype))]
+
+
+def _times(make: Any, statistic: jax.Array, ones: jax.Array) -> jax.Array:
+    return make(statistic * ones)

@@ -1,10 +1,12 @@
 """Reads an element as a polynomial in the elements that it is computed from."""
 
 import math
+from collections.abc import Container
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Var
 
 from jax_cudnn_bn._fuse import matching, views
 from jax_cudnn_bn._fuse.graph import Graph, Node, type_of, variables
@@ -18,14 +20,14 @@ _MOST_TERMS = 16
 
 
 class Algebra:
-    """x, and whatever is not understood, stay symbols.
+    """x, the values to keep `whole`, and whatever is not understood, stay symbols.
 
     Attributes:
       known: every element that has been read.
     """
 
-    def __init__(self, graph: Graph, x: Element) -> None:
-        self.graph, self.x = graph, x
+    def __init__(self, graph: Graph, x: Element, whole: Container[Var] = ()) -> None:
+        self.graph, self.x, self._whole = graph, x, whole
         self.known: dict[Element, Polynomial] = {}
         self._depth = 0
 
@@ -63,6 +65,8 @@ class Algebra:
             return None
         if (number := matching.constant(self.graph, element.value)) is not None:
             return Polynomial.constant(number)
+        if isinstance(element.value, Var) and element.value in self._whole:
+            return None
         node = self.graph.producer(element.value)
         if node is None:
             return self.of(Element(self.x.value, element.index)) if self._is_copy(element) else None

@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_cudnn_bn._fuse import views
 from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of
-from jax_cudnn_bn._spec import expressions
+from jax_cudnn_bn._ops import expressions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,10 +23,11 @@ class Axis:
 
 @dataclasses.dataclass(frozen=True)
 class Mixed:
-    """An index that a reshape computes from several others."""
+    """The index along one `axis` of a reshape's operand, as it is computed from several others."""
 
-    axes: frozenset[Axis]
+    parts: tuple["Axis | Mixed", ...]
     reshape: Node
+    axis: int
 
 
 Index = tuple[int | Axis | Mixed, ...]
@@ -75,17 +76,28 @@ class Element:
         array = lax.transpose(array, sorted(range(array.ndim), key=positions.__getitem__))
         return lax.expand_dims(array, [axis for axis in range(rank) if axis not in positions])
 
-    def scatter(self, array: jax.Array) -> jax.Array:
-        """The reverse of `gather`, for an element that stands for its whole value."""
-        positions = [entry.position for entry in self.index if isinstance(entry, Axis)]
-        array = lax.squeeze(array, [axis for axis in range(array.ndim) if axis not in positions])
-        array = lax.transpose(array, [sorted(positions).index(axis) for axis in positions])
-        return lax.expand_dims(array, [a for a, e in enumerate(self.index) if isinstance(e, int)])
+    def vector(self, array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        """Likewise, but with only the `axes` of the result that it can vary along."""
+        if self.positions == list(axes):
+            return array
+        rank = max(axes) + 1
+        return lax.squeeze(self.gather(array, rank), [a for a in range(rank) if a not in axes])
+
+    def from_vector(self, array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        """The reverse, for an element that stands for its whole value."""
+        kept = [axes.index(position) for position in self.positions if position is not None]
+        array = lax.transpose(array, [*kept, *(a for a in range(array.ndim) if a not in kept)])
+        return array.reshape(type_of(self.value).shape)
+
+    @property
+    def positions(self) -> list[int | None]:
+        """For each axis of the value, the axis of the norm's result that it runs along."""
+        return [entry.position if isinstance(entry, Axis) else None for entry in self.index]
 
 
 def axes_in(index: Index) -> frozenset[Axis]:
     running = (entry for entry in index if not isinstance(entry, int))
-    return frozenset().union(*(e.axes if isinstance(e, Mixed) else [e] for e in running))
+    return frozenset().union(*(axes_in(e.parts) if isinstance(e, Mixed) else [e] for e in running))
 
 
 def source(graph: Graph, element: Element) -> Element:
@@ -127,14 +139,14 @@ def _widens(node: Node) -> bool:
 
 
 def _before_reshape(node: Node, index: Index) -> Element | None:
-    """Only the indices of a sum may be mixed, since their order does not matter."""
+    """Only the indices of a sum may be mixed, since it meets every element once in any order."""
     (operand,), shape = node.eqn.invars, type_of(node.result).shape
     labels = views.axis_labels(node.eqn)
     lost = tuple(e for e, a, n in zip(index, labels, shape, strict=True) if a is None and n != 1)
     if any(isinstance(entry, int) for entry in lost) or not all(a.sum for a in axes_in(lost)):
         return None
-    kept, mixed = dict(zip(labels, index, strict=True)), Mixed(axes_in(lost), node)
-    return Element.at(operand, [kept.get(axis, mixed) for axis in range(type_of(operand).ndim)])
+    kept, axes = dict(zip(labels, index, strict=True)), range(type_of(operand).ndim)
+    return Element.at(operand, [kept.get(a, Mixed(lost, node, a)) for a in axes])  # type: ignore[arg-type]
 
 
 def _before_slice(node: Node, index: Index) -> Element | None:

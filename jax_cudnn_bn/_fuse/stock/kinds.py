@@ -9,7 +9,7 @@ from jax_cudnn_bn._fuse.graph import Graph, type_of, variables
 from jax_cudnn_bn._fuse.stock import elements
 from jax_cudnn_bn._fuse.stock.elements import Element
 from jax_cudnn_bn._fuse.stock.normalisation import Normalisation
-from jax_cudnn_bn._fuse.stock.statistics import SUMS, Statistics
+from jax_cudnn_bn._fuse.stock.statistics import SUMS, Sample, Statistics
 
 _MOST_VALUES = 64
 
@@ -37,9 +37,10 @@ def is_frozen(graph: Graph, found: Normalisation) -> bool:
     return True
 
 
-def is_training(graph: Graph, found: Normalisation, statistics: Statistics) -> bool:
+def is_training(
+    graph: Graph, found: Normalisation, statistics: Statistics, sample: Sample | None
+) -> bool:
     """Under a vmap the examples can lie on any axis, and only a running average shows them."""
-    sample = statistics.sample()
     if sample and _is_averaged(graph, statistics.values("var", sample)):
         return True
     return statistics.spans_examples and not _is_other_norm(graph, found)

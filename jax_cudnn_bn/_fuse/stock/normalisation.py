@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import jax.numpy as jnp
 from jax.extend.core import Var, primitives
@@ -62,8 +62,8 @@ class _InverseRoot:
 class _Affine(Algebra):
     """Keeps a sum or a cast whole unless x or the root is in it, so that factors stay factors."""
 
-    def __init__(self, graph: Graph, x: Element, root: Node) -> None:
-        super().__init__(graph, x)
+    def __init__(self, graph: Graph, x: Element, root: Node, whole: Container[Var] = ()) -> None:
+        super().__init__(graph, x, whole)
         self._root = root
 
     def expand(self, node: Node, element: Element) -> Polynomial | None:
@@ -89,9 +89,11 @@ def candidates(graph: Graph, root: Node) -> Iterator[list[Normalisation]]:
                 yield matches
 
 
-def again(graph: Graph, root: Node, found: Normalisation) -> Normalisation | None:
-    """The same norm, after the graph has changed before it."""
-    return _match(_Affine(graph, found.x, root), found.last)
+def in_terms_of(
+    graph: Graph, root: Node, found: Normalisation, whole: Container[Var]
+) -> Normalisation | None:
+    """The same norm, without looking into how some values are computed."""
+    return _match(_Affine(graph, found.x, root, whole), found.last)
 
 
 def _exponent(graph: Graph, root: Node) -> float:

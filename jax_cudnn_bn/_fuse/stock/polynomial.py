@@ -1,8 +1,12 @@
 """Sums of products of symbols, whose exponents may be negative."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import Any
+
+# Relative, and that of the double-precision arithmetic here.
+_OWN_ROUNDING = 2.0**-50
 
 
 class Monomial(dict[Any, int]):
@@ -43,7 +47,9 @@ class Polynomial:
     def sum(cls, terms: Iterable[tuple[Monomial, float]]) -> "Polynomial":
         total: dict[Monomial, float] = {}
         for monomial, coefficient in terms:
-            total[monomial] = total.get(monomial, 0) + coefficient
+            before = total.get(monomial, 0)
+            cancels = math.isclose(before, -coefficient, rel_tol=_OWN_ROUNDING)
+            total[monomial] = 0 if cancels else before + coefficient
         return cls({monomial: value for monomial, value in total.items() if value})
 
     @property
@@ -78,4 +84,8 @@ class Polynomial:
         return {1: self, 2: self * self}.get(exponent)
 
     def is_close(self, other: "Polynomial", tolerance: float) -> bool:
-        return all(abs(value) <= tolerance for value in (self - other).terms.values())
+        """The tolerance is relative, so no term is too small to count."""
+        return self.terms.keys() == other.terms.keys() and all(
+            math.isclose(value, other.terms[monomial], rel_tol=tolerance)
+            for monomial, value in self.terms.items()
+        )

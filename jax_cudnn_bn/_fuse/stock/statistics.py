@@ -17,7 +17,7 @@ from jax_cudnn_bn._fuse.stock.algebra import Algebra
 from jax_cudnn_bn._fuse.stock.elements import Axis, Element
 from jax_cudnn_bn._fuse.stock.normalisation import Normalisation
 from jax_cudnn_bn._fuse.stock.polynomial import Monomial, Polynomial
-from jax_cudnn_bn._spec.call import Replicas
+from jax_cudnn_bn._ops.call import Replicas
 
 SUMS = ("reduce_sum", "psum", "psum_invariant")
 _COMPARISONS = {name: getattr(operator, name) for name in ("gt", "ge", "lt", "le", "eq", "ne")}
@@ -87,9 +87,8 @@ class Statistics(Algebra):
         self._found = found
         self._rows = found.x.size // found.var.size
         # A reciprocal of the count has been rounded.
-        self._tolerance = 4 * float(
-            np.finfo(jnp.promote_types(type_of(self.x.value).dtype, "f4")).eps
-        )
+        is_double = type_of(self.x.value).dtype == np.float64
+        self._tolerance = 4 * float(np.finfo(np.float64 if is_double else np.float32).eps)
         for element in (found.var, *found.parts):
             self.of(element)
 

@@ -1,0 +1,89 @@
+"""The model benchmarks compare what they claim to. Their speed is not tested."""
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import critics, equal_training
+from benchmarks.models import __main__ as command
+from benchmarks.models import results
+from benchmarks.models.case import Case, Data
+
+pytestmark = pytest.mark.slow
+
+
+def calls_in(jaxpr):
+    for eqn in jaxpr.eqns:
+        yield from [eqn.params["call"]] if eqn.primitive.name.startswith("batch_norm") else []
+        yield from calls_in(eqn.params["jaxpr"]) if "jaxpr" in eqn.params else []
+
+
+@pytest.mark.parametrize(
+    ("name", "activations", "residuals"),
+    [
+        ("resnet50", 7, 2),
+        ("resnet50_default_dtype", 7, 2),
+        ("mobilenet_v2", 7, 1),
+        ("mobilenet_v3", 7, 2),
+        ("efficientnet_b0", 7, 1),
+        ("resnet18", 5, 2),
+        ("densenet121", 9, 0),
+        ("unet", 6, 0),
+    ],
+)
+def test_every_activation_and_shortcut_is_fused(name, activations, residuals):
+    original, fused = (command.MODELS[name](variant, True) for variant in ("original", "fused"))
+    for part in "params", "stats":
+        assert jax.tree.leaves(getattr(fused, part)) == jax.tree.leaves(getattr(original, part))
+
+    def calls(model):
+        images = jax.ShapeDtypeStruct(model.image_shape(2, 32), jax.numpy.bfloat16)
+        step = jax.make_jaxpr(lambda *a: model.apply(*a, True))(model.params, model.stats, images)
+        return list(calls_in(step))
+
+    found = calls(fused)
+    assert not calls(original)
+    assert sum(call.norm.activation is not None for call in found) == activations
+    assert sum(call.norm.has_residual for call in found) == residuals
+    assert not any(call.surroundings.reader == "unknown" for call in found)
+    assert found[-1].surroundings.reader == ("memory" if name == "unet" else "sum")
+
+
+def test_a_failed_or_wrong_variant_is_reported():
+    model = command.MODELS["resnet18"]("swapped", True)
+    data = Data.make(model, 2, 8)
+    group = [
+        Case("resnet18", "good", "training", lambda: model, {}, data),
+        Case("resnet18", "bad", "training", lambda: model, {"mode": "misspelt"}, data),
+    ]
+    command.compile_all(group)
+    command.measure(group, rounds=1, steps=1)
+    good, bad = group
+    assert good.record["losses"][-1] < good.record["losses"][0]
+    assert "misspelt" in bad.record["error"] and "| bad | failed |" in results.table([group])
+
+    bad.checked = good.checked * 1.05
+    results.compare(bad, good)
+    assert not bad.record["matches"]
+
+
+def test_the_critics_are_timed_only_if_they_train_alike(monkeypatch):
+    assert [*critics.measure(batch=16, width=8, steps=3)] == [
+        "original",
+        "stock",
+        "swapped",
+        "fused",
+    ]
+    monkeypatch.setattr(critics.bn, "fuse", lambda apply: lambda state, x: apply(state, x**2))
+    with pytest.raises(AssertionError, match="stock"):
+        critics.measure(batch=16, width=8, steps=3)
+
+
+@pytest.mark.parametrize(("shift", "equal"), [(0.01, True), (0.5, False)])
+def test_equal_training_is_judged_by_the_spread_between_seeds(shift, equal):
+    losses, accuracies = np.array([[2.0, 1.0], [2.2, 1.1]]), [0.98, 0.99]
+    curves = {
+        "original": {"loss": losses, "accuracy": accuracies},
+        "fused": {"loss": losses + shift, "accuracy": accuracies},
+    }
+    assert equal_training.summarise(curves)[1] is equal

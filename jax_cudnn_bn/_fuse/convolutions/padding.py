@@ -1,0 +1,87 @@
+"""A strided convolution that reads y is spared the padded copies that XLA would make for it."""
+
+import functools
+from numbers import Integral
+
+import jax
+from jax import lax
+from jax.extend.core import primitives
+
+from jax_cudnn_bn._fuse import matching, nvidia
+from jax_cudnn_bn._fuse.convolutions import depthwise
+from jax_cudnn_bn._fuse.graph import Node, type_of
+from jax_cudnn_bn._fuse.matching import Context
+from jax_cudnn_bn._fuse.nvidia import Form, Operation
+from jax_cudnn_bn._fuse.unit import Unit
+
+
+def spare_copies(context: Context, unit: Unit) -> None:
+    # Both forms multiply more values by zero, which would not hide a NaN. Without a residual or a
+    # branch, a NaN fills its whole channel anyway.
+    problem, y = unit.problem, matching.after(context.graph, unit).end
+    node = context.graph.only_reader(y)
+    if problem.norm.frozen or problem.norm.has_residual or problem.branch_shape or problem.layer:
+        return
+    if (
+        node is None
+        or not _is_plain(node)
+        or node.eqn.invars[0] is not y
+        or not context.is_free(node)
+    ):
+        return
+    # It saves one copy of x, or two, for two copies of the result.
+    sizes = type_of(y).size, type_of(node.result).size
+    pays = all(isinstance(size, int) for size in sizes) and 0 < 3 * sizes[1] <= sizes[0]
+    is_copied = any(low < high for low, high in node.eqn.params["padding"])
+    evens = pays and is_copied and not context.scope.xla_fuses_convolutions
+    is_direct = problem.mask_shape is None and depthwise.pays(node)
+    if evens:
+        unit.problem = problem.with_surroundings(reader="memory")
+    if (
+        changes := ["is padded evenly"] * evens
+        + ["gets its input gradient in one pass"] * is_direct
+    ):
+        nvidia.rewrite(unit, Form.of(node, _without_copies, evens, is_direct))
+        unit.notes.append(f"on NVIDIA GPUs, the convolution after it {' and '.join(changes)}")
+
+
+def _without_copies(
+    convolution: Operation, evens: bool, is_direct: bool, *operands: jax.Array
+) -> jax.Array:
+    convolve: depthwise.Convolve = (
+        functools.partial(evenly_padded, convolution) if evens else convolution
+    )
+    if is_direct:
+        convolve = depthwise.with_direct_gradient(convolve, convolution.params)
+    return convolve(*operands)
+
+
+def evenly_padded(convolution: Operation, x: jax.Array, weights: jax.Array) -> jax.Array:
+    """One that pads its ends more than its starts, as "SAME" often does.
+
+    cuDNN pads both sides alike, so XLA would copy x. This pads by whole strides more, and drops the
+    results that they add.
+    """
+    params = convolution.params
+    edges = list(zip(params["padding"], params["window_strides"], strict=True))
+    extra = [-((low - high) // stride) for (low, high), stride in edges]
+    padding = tuple(
+        (low + n * stride,) * 2 for ((low, _), stride), n in zip(edges, extra, strict=True)
+    )
+    result = convolution(x, weights, padding=padding)
+    shape = jax.eval_shape(convolution, x, weights).shape
+    for axis, start in zip(params["dimension_numbers"].out_spec[2:], extra, strict=True):
+        result = lax.slice_in_dim(result, start, start + shape[axis], axis=axis)
+    return result
+
+
+def _is_plain(node: Node) -> bool:
+    if node.eqn.primitive is not primitives.conv_general_dilated_p:
+        return False
+    params, result = node.eqn.params, type_of(node.result)
+    return (
+        all(n == 1 for n in params["lhs_dilation"])
+        and all(result.sharding.spec[a] is None for a in params["dimension_numbers"].out_spec[2:])
+        and all(isinstance(edge, Integral) for edges in params["padding"] for edge in edges)
+        and all(0 <= low <= high for low, high in params["padding"])
+    )

@@ -1,0 +1,33 @@
+"""Asks the table of kernels about a call, at the size that one device will really get."""
+
+import math
+
+from jax_cudnn_bn import _compat
+from jax_cudnn_bn._fuse.graph import type_of
+from jax_cudnn_bn._fuse.scope import own_shape
+from jax_cudnn_bn._fuse.unit import Unit
+from jax_cudnn_bn._kernels import route
+from jax_cudnn_bn._kernels.family import Site
+from jax_cudnn_bn._ops.call import with_new_axis
+from jax_cudnn_bn._ops.problem import Problem
+
+
+def refusal(unit: Unit, problem: Problem) -> str | None:
+    """Why the unit should not take in the outermost layer of this problem, or None."""
+    sharding = type_of(unit.tail.start).sharding
+    problem = joined(problem.replace(x_shape=own_shape(problem.x_shape, sharding)))
+    try:
+        found = route.route(unit.primitive.stage, problem, Site())
+    except route.UnsupportedError as error:  # Lowering raises it, and names the platform.
+        return str(error)
+    # XLA would keep the layer's result, unless the call has it repeat that.
+    is_left = isinstance(found, route.Apart) and not found.problem.layers[-1].is_repeated
+    return found.reason if isinstance(found, route.Apart) and is_left else None
+
+
+def joined(problem: Problem) -> Problem:
+    """Once the vmaps around `fuse` that its statistics span have added their examples."""
+    vmaps = _compat.enclosing_vmaps()
+    sizes = [vmaps[name] for name in problem.norm.replicas.names if name in vmaps]
+    order = with_new_axis(len(problem.shape), problem.norm.group_rank)
+    return problem.moved(order, math.prod(sizes)) if sizes else problem

@@ -1,0 +1,57 @@
+"""What `fuse` knows about a jaxpr beyond its equations."""
+
+import dataclasses
+import math
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+
+from jax_cudnn_bn import _compat, config
+from jax_cudnn_bn._fuse.graph import Atom, type_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """Attributes:
+    disabled: the names of the patterns to leave alone.
+    examples: how many the vmaps around `fuse` will add to each tensor, on one device.
+    xla_fuses_convolutions: whether XLA merges their padding and what follows them by itself.
+    rounded: the positions of the inputs that `convolutions.rounding` has found to be so.
+    """
+
+    settings: config.Settings
+    disabled: frozenset[str]
+    examples: Any
+    xla_fuses_convolutions: bool
+    rounded: frozenset[int] = frozenset()
+
+    @classmethod
+    def current(cls, disabled: frozenset[str]) -> "Scope":
+        examples = math.prod(_compat.enclosing_vmaps().values())
+        return cls(config.current(), disabled, examples, _xla_fuses_convolutions())
+
+    @property
+    def ignores_sizes(self) -> bool:
+        return self.settings.fuse == "always"
+
+    def size_of(self, tensor: Atom) -> Any:
+        """How many of its elements one device really gets."""
+        return self.examples * math.prod(own_shape(type_of(tensor).shape, type_of(tensor).sharding))
+
+
+def own_shape(shape: Iterable[Any], sharding: Any) -> tuple[Any, ...]:
+    """On one device, as far as the type tells."""
+    names = (entry if isinstance(entry, tuple) else (entry,) for entry in sharding.spec)
+    devices = (math.prod(sharding.mesh.shape.get(name, 1) for name in some) for some in names)
+    return tuple(size // count for size, count in zip(shape, devices, strict=True))
+
+
+def _xla_fuses_convolutions() -> bool:
+    flag = r"--xla_gpu_experimental_enable_conv_fusion(?:=(\w+))?"
+    values = re.findall(flag, os.environ.get("XLA_FLAGS", ""))
+    return (
+        values[-1].lower() not in ("false", "0") if values else jax.__version_info__ >= (0, 12, 2)
+    )

@@ -1,0 +1,173 @@
+"""Describes each normalisation, and its statistics, as calls of our primitives."""
+
+import functools
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Var
+
+from jax_cudnn_bn import _compat
+from jax_cudnn_bn._fuse import draft, views
+from jax_cudnn_bn._fuse.draft import Draft
+from jax_cudnn_bn._fuse.findings import Finding
+from jax_cudnn_bn._fuse.graph import Graph, Node, type_of
+from jax_cudnn_bn._fuse.stock import kinds, normalisation
+from jax_cudnn_bn._fuse.stock.elements import Element
+from jax_cudnn_bn._fuse.stock.normalisation import ROOTS, Normalisation
+from jax_cudnn_bn._fuse.stock.polynomial import Polynomial
+from jax_cudnn_bn._fuse.stock.statistics import Sample, Statistics
+from jax_cudnn_bn._fuse.unit import Operand, Result, Unit, bind
+from jax_cudnn_bn._fuse.views import Move, Path
+from jax_cudnn_bn._ops.call import Call, Norm, Surroundings
+from jax_cudnn_bn._ops.operands import Arrays, only
+from jax_cudnn_bn._ops.problem import Problem
+from jax_cudnn_bn._primitives import placement, stages
+from jax_cudnn_bn.config import Settings
+
+OTHER_STATISTICS = "its statistics are not simply the mean and biased variance of its input"
+
+
+def find_norms(graph: Graph, settings: Settings) -> tuple[list[Node], list[Finding]]:
+    """The definitions that take the place of norms, and the batch norms that must stay."""
+    found, definitions, left = Draft(graph), [], []
+    for root in graph.nodes:
+        # A gradient reads a norm's intermediate values, so XLA would compute them all the same.
+        if root.eqn.primitive in ROOTS and not _compat.is_differentiated(root.eqn):
+            for outcome in _at_root(found, root, settings):
+                if isinstance(outcome, Finding):
+                    left.append(outcome)
+                else:
+                    found.add(outcome)
+                    definitions.append(outcome)
+    return definitions, left
+
+
+def _at_root(found: Draft, root: Node, settings: Settings) -> Iterable[Node | Finding]:
+    graph, left = found.graph, None
+    for matches in normalisation.candidates(graph, root):
+        longest = matches[0]
+        if not longest.channel_axes:
+            continue
+        if kinds.is_frozen(graph, longest):
+            yield _Norm(graph, longest, settings).by_given(frozen=True)
+            return
+        statistics = Statistics(graph, longest)
+        sample = statistics.sample()
+        if not kinds.is_training(graph, longest, statistics, sample):
+            continue
+        if sample is None:
+            left = left or longest
+            continue
+        # Under a mask our training call would hide a NaN that the original passes on.
+        for match in matches if sample.mask is None else ():
+            if statistics.normalises_by(match, sample) and _varies_like_x(match):
+                node = _Norm(graph, match, settings).by_own(statistics, sample)
+                if not found.needs(node.eqn.invars, node.eqn.outvars):
+                    yield node
+                    return
+        moments = _Norm(graph, longest, settings).moments(statistics, sample)
+        if not found.needs(moments.eqn.invars, moments.eqn.outvars):
+            yield moments
+        if rest := normalisation.in_terms_of(graph, root, longest, set(moments.eqn.outvars)):
+            yield _Norm(graph, rest, settings).by_given(frozen=False)
+        return
+    if left:
+        yield Finding.left(root.eqn, type_of(left.y).shape, OTHER_STATISTICS)
+
+
+def _varies_like_x(found: Normalisation) -> bool:
+    """One call would type the statistics as varying wherever a parameter does."""
+    elements = (found.x, *found.scale.symbols, *found.bias.symbols)
+    x_varies, *others = (_compat.varying_axes(element.value.aval) for element in elements)
+    return all(axes <= x_varies for axes in others)
+
+
+class _Norm:
+    def __init__(self, graph: Graph, found: Normalisation, settings: Settings) -> None:
+        reader = graph.only_reader(found.y)
+        self._found, self._y = found, reader.result if reader and views.is_cast(reader) else found.y
+        y = type_of(self._y)
+        self._x = y.update(dtype=type_of(found.x.value).dtype)
+        norm = Norm(found.channel_axes, y.dtype, found.epsilon, is_stock=True)
+        call = Call(norm, settings, Surroundings("unknown", convolutions=True))
+        self._problem = Problem.of(call.with_settings(forward_mode=True), {"x": self._x})
+
+    def by_own(self, statistics: Statistics, sample: Sample) -> Node:
+        problem = self._problem.with_norm(replicas=sample.replicas)
+        return self._unit(stages.training, problem, self._statistics(statistics, sample))
+
+    def by_given(self, frozen: bool) -> Node:
+        return self._unit(
+            stages.inference, self._problem.with_norm(frozen=frozen), {}, "mean", "var"
+        )
+
+    def moments(self, statistics: Statistics, sample: Sample) -> Node:
+        call = self._problem.with_norm(replicas=sample.replicas).bare(self._problem.dtype).call
+        given = only({"x": self._found.x, "mask": sample.mask}, "x", "mask")
+        results = self._statistics(statistics, sample)
+
+        def compute(*values: jax.Array) -> list[jax.Array]:
+            pairs = zip(given.items(), values, strict=True)
+            arrays = {name: element.gather(value, self._x.ndim) for (name, element), value in pairs}
+            found = self._run(stages.OF_STAGE["moments"], arrays, call)
+            if "mask" in given:  # The original divides 0 by 0 where the mask leaves nothing.
+                spoilt = found["count"] / found["count"]
+                found = {name: found[name] * spoilt for name in ("mean", "var")}
+            return [make(found[name]) for name, make, _ in results.values()]
+
+        inputs = [element.value for element in given.values()]
+        return draft.definition(self._found.last.eqn, inputs, list(results), compute)
+
+    def _unit(
+        self,
+        primitive: stages.StagePrimitive,
+        problem: Problem,
+        results: dict[Var, Result],
+        *more: str,
+    ) -> Node:
+        found, head = self._found, self._head()
+        gather = functools.partial(found.x.gather, rank=self._x.ndim)
+        operands = {"x": Operand((found.x.value,), head.follow if head else gather)}
+        operands |= {name: self._vector(getattr(found, name)) for name in ("scale", "bias", *more)}
+        run, tail = functools.partial(self._run, primitive), Path.at(self._y)
+        return Unit(
+            found.last.eqn, primitive, problem, operands, head, tail, results, run
+        ).definition()
+
+    def _run(self, primitive: stages.StagePrimitive, arrays: Arrays, call: Call) -> Arrays:
+        return bind(primitive, arrays | {"x": placement.sharded_like(arrays["x"], self._x)}, call)
+
+    def _head(self) -> Path | None:
+        value, positions = self._found.x.value, self._found.x.positions
+        if not isinstance(value, Var) or self._found.x.size != type_of(value).size:
+            return None
+        return Path(
+            value, value, (Move(value.aval, self._x, views.inverted(positions, self._x.ndim)),)
+        )
+
+    def _vector(self, operand: Element | Polynomial) -> Operand:
+        polynomial = operand if isinstance(operand, Polynomial) else Polynomial.symbol(operand)
+        problem, elements = self._problem, polynomial.symbols
+        shape, dtype = problem.stats_shape, problem.stats_dtype
+
+        def make(*values: jax.Array) -> jax.Array:
+            pairs = zip(elements, values, strict=True)
+            vectors = {e: e.vector(v, problem.stats_axes).astype(dtype) for e, v in pairs}
+            terms = []
+            for monomial, coefficient in polynomial.terms.items():
+                factors = [vectors[e] if n == 1 else vectors[e] ** n for e, n in monomial.items()]
+                factors += [coefficient] * (coefficient != 1 or not factors)
+                terms.append(functools.reduce(jnp.multiply, factors))
+            total = functools.reduce(jnp.add, terms) if terms else 0
+            return jnp.broadcast_to(jnp.asarray(total, dtype), shape)
+
+        return Operand(tuple(element.value for element in elements), make)
+
+    def _statistics(self, statistics: Statistics, sample: Sample) -> dict[Var, Result]:
+        axes = self._problem.stats_axes
+        return {
+            element.value: Result(name, functools.partial(element.from_vector, axes=axes))  # type: ignore[misc]
+            for name in ("mean", "var")
+            for element in statistics.values(name, sample)
+        }

@@ -1,0 +1,1 @@
+"""What runs a call: the families of kernels, their table, and the route through it."""

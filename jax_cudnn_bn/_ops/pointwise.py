@@ -1,0 +1,49 @@
+"""A 1×1 convolution or a dense layer."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_cudnn_bn._ops.layer import Axes, Layer, Shape
+from jax_cudnn_bn._ops.operands import Arrays
+from jax_cudnn_bn._ops.problem import Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointwise(Layer):
+    """`x @ weights` along the one channel axis.
+
+    Attributes:
+      dtype: that of the weights and their gradient. They are rounded to x's for the product.
+    """
+
+    parameters = ("weights",)
+    mixes_channels = True
+    takes_groups = False
+
+    inputs: int
+    channels: int
+    dtype: np.dtype
+
+    def __call__(self, problem: Problem, x: jax.Array, arrays: Arrays) -> jax.Array:
+        (axis,), spatial = problem.norm.channel_axes, x.ndim - 2
+        rows, weights = jnp.moveaxis(x, axis, -1), arrays["weights"].astype(x.dtype)
+        # For a dot's weight gradient, XLA may copy its input. cuDNN's is float16, and can overflow.
+        if self.is_repeated and 1 <= spatial <= 3 and x.dtype != jnp.float16:
+            image, window = (0, x.ndim - 1, *range(1, x.ndim - 1)), range(spatial)
+            layouts = lax.ConvDimensionNumbers(image, (x.ndim - 1, spatial, *window), image)
+            weights, strides = lax.expand_dims(weights, window), (1,) * spatial
+            z = lax.conv_general_dilated(rows, weights, strides, "VALID", None, None, layouts)
+        else:
+            z = lax.dot_general(rows, weights, (((x.ndim - 1,), (0,)), ((), ())), "highest")
+        return jnp.moveaxis(z, -1, axis)
+
+    def result_shape(self, shape: Shape, channel_axes: tuple[int, ...]) -> Shape:
+        return tuple(self.channels if a in channel_axes else n for a, n in enumerate(shape))
+
+    def parameter_type(self, name: str, problem: Problem) -> tuple[Axes, Any]:
+        return [(self.inputs, None), (self.channels, None)], self.dtype

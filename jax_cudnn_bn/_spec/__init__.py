@@ -1,1 +1,0 @@
-"""What a call computes, as data. Nothing here knows a backend."""

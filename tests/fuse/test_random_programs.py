@@ -1,0 +1,79 @@
+"""`fuse` changes nothing in random programs. `--random-programs` sets how many."""
+
+import jax
+import pytest
+
+from jax_cudnn_bn._fuse import rewriting
+from jax_cudnn_bn._fuse.patterns import updates
+from jax_cudnn_bn._ops.activations import KNOWN
+from tests.support import emulator
+from tests.support.random_programs import Program
+
+pytestmark = [
+    pytest.mark.usefixtures("any_layer_pays"),
+    pytest.mark.filterwarnings("ignore:fuse (found no|left every)"),
+]
+
+_PER_TEST = 4
+
+
+def pytest_generate_tests(metafunc):
+    if "first_seed" in metafunc.fixturenames:
+        count = metafunc.config.getoption("--random-programs")
+        metafunc.parametrize("first_seed", range(0, count, _PER_TEST))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def kernels_on_every_device():
+    with emulator.cuda_on_cpu():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def convolutions_rewritten_on_every_device(monkeypatch):
+    choose = jax.lax.platform_dependent
+
+    def like_cuda(*args, **branches):
+        return choose(*args, **({"cpu": branches["cuda"]} if "cuda" in branches else {}) | branches)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", like_cuda)
+
+
+def test_results_and_gradients_stay_the_same(first_seed):
+    for seed in range(first_seed, first_seed + _PER_TEST):
+        Program(seed).check()
+    if first_seed % 100 == 0:
+        jax.clear_caches()  # A long run would keep every program.
+
+
+def test_the_programs_meet_every_pattern(monkeypatch):
+    unmet = {*rewriting.NAMES, *(known.name for known in KNOWN)} - {
+        "activation",
+        "readers",
+        "stock",
+    }
+    unmet.add("shared max pool")
+    phrases = {
+        "stem": "rewritten only on",
+        "padding": "padded evenly",
+        "upsampling": "is a product",
+        "concatenation": "concatenation before it",
+        "shared max pool": "keeps only its choices",
+    }
+    make_ones = updates._hidden_ones
+    monkeypatch.setattr(
+        updates, "_hidden_ones", lambda *like: unmet.discard("updates") or make_ones(*like)
+    )
+    calls = []
+    for seed in range(600):
+        for call in Program(seed).report().calls:
+            notes = " ".join(call.notes)
+            unmet -= {*call.absorbed} | ({*call.before} & {*rewriting.NAMES})
+            if any(known.name in call.before for known in KNOWN):
+                unmet.discard("input activation")
+            unmet -= {name for name, phrase in phrases.items() if phrase in notes}
+            calls.append(call)
+        if not unmet:
+            break
+    assert not unmet
+    assert 0.2 < sum(bool(call.absorbed) for call in calls) / len(calls) < 0.8

@@ -1,0 +1,68 @@
+"""`fuse` decides on the problem that one device really gets."""
+
+import functools
+import re
+
+import equinox as eqx
+import jax
+import pytest
+
+import jax_cudnn_bn as bn
+from tests.support import harness
+from tests.support.comparison import BF16
+
+pytestmark = pytest.mark.extension
+
+
+class Net(eqx.Module):
+    layers: list
+
+    def __init__(self):
+        conv = functools.partial(eqx.nn.Conv2d, use_bias=False, key=jax.random.key(0))
+        norm = functools.partial(eqx.nn.BatchNorm, axis_name="batch", mode="batch")
+        self.layers = [(conv(3, 32, 7, 2, 3), norm(32)), (conv(32, 192, 1), norm(192))]
+
+    def __call__(self, x, state):
+        for conv, norm in self.layers:
+            y, state = norm(
+                eqx.tree_at(lambda c: c.weight, conv, conv.weight.astype(BF16))(x), state
+            )
+            x = jax.nn.relu(y.astype(BF16))
+        return x, state
+
+
+def kernels_of(order, batch, inference):
+    """Our calls, and the types that the convolutions read and write."""
+    net, state = eqx.nn.make_with_state(Net)()
+    mapped = functools.partial(jax.vmap, in_axes=(0, None), out_axes=(0, None), axis_name="batch")
+
+    def loss(net, x, state):
+        net = eqx.nn.inference_mode(net, inference)
+        apply = mapped(bn.fuse(net)) if order == "outside" else bn.fuse(mapped(net))
+        return jax.numpy.sin(apply(x, state)[0]).sum()
+
+    x = jax.ShapeDtypeStruct((batch, 3, 56, 56), BF16)
+    text = harness.lowered_for_cuda(lambda x, state: eqx.filter_grad(loss)(net, x, state), x, state)
+    return harness.launches(text), sorted(re.findall(r"stablehlo.convolution.* : (.*)", text))
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("batch", [2, 128])
+def test_vmap_outside_gives_the_same_kernels_as_inside(batch, inference):
+    launches, _ = outside = kernels_of("outside", batch, inference)
+    assert outside == kernels_of("inside", batch, inference)
+    assert ("cuda_linear_moments" in launches) == (batch == 128 and not inference)
+
+
+@pytest.mark.parametrize(("rows", "is_merged"), [(50_000, False), (200_000, True)])
+@pytest.mark.parametrize("kind", ["Explicit", "Auto", "shard_map"])
+def test_a_layer_is_merged_only_if_each_shard_is_large_enough(host_kernels, kind, rows, is_merged):
+    axis_type = jax.sharding.AxisType.Auto if kind == "Auto" else jax.sharding.AxisType.Explicit
+    function = bn.fuse(lambda x, weights: jax.nn.relu(bn.batch_norm_training(x @ weights)[0]))
+    if kind == "shard_map":
+        function = jax.shard_map(function, in_specs=(jax.P("d"), jax.P()), out_specs=jax.P("d"))
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), (axis_type,), devices=host_kernels)):
+        x = jax.ShapeDtypeStruct((rows, 32), BF16, sharding=jax.P("d"))
+        weights = jax.ShapeDtypeStruct((32, 192), BF16, sharding=jax.P())
+        text = jax.jit(function).lower(x, weights).compile().as_text()
+    assert ("cuda_linear_moments" in harness.launches(text)) == is_merged

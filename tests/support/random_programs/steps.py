@@ -1,0 +1,360 @@
+"""The steps that random programs are made of: what `fuse` takes, and near misses that it must not.
+
+A step maps a state to a new one. `h` is the tensor under way, `skip` the block's input, `side` a
+list of further results, and `p` the parameters.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jax_cudnn_bn as bn
+from tests.support.stock_norms import ALTERED, OTHER_NORMS, STANDARD
+
+CHANNELS = 8
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=("h", "skip", "side", "p"),
+    meta_fields=("axis_name",),
+)
+@dataclasses.dataclass(frozen=True)
+class State:
+    h: jax.Array
+    skip: jax.Array
+    side: tuple
+    p: dict
+    axis_name: Any
+
+    def to(self, h, *side):
+        return dataclasses.replace(self, h=h, side=(*self.side, *side))
+
+    @property
+    def dtype(self):
+        """The type that the program computes in."""
+        return self.p["unit"].dtype
+
+
+def parameters(rng):
+    scale = rng.normal(0, 1.5, CHANNELS)
+    bias = rng.normal(0.3, 1, CHANNELS)
+    # These put a whole channel exactly on a kink.
+    scale[:2], bias[:2] = 0, rng.choice([0, 0, 3, -3, 6], 2)
+    others = {"shift": rng.normal(0, 1, CHANNELS), "weights": rng.normal(size=(CHANNELS, CHANNELS))}
+    return {"scale": scale, "bias": bias, "rate": 0.3, **others}
+
+
+def on_h(function):
+    return lambda s: s.to(function(s.h))
+
+
+def _norm(s, x, **options):
+    return bn.batch_norm_training(x, s.p["scale"], s.p["bias"], axis_name=s.axis_name, **options)
+
+
+def _positions(s):
+    """A mask that owes nothing to rounding."""
+    return s.p["data"][..., :1] > -0.3
+
+
+def _norm_with_statistics(s):
+    y, batch = _norm(s, s.h)
+    return s.to(y, batch.mean + jnp.zeros_like(s.skip), batch.var + jnp.zeros_like(s.skip))
+
+
+def _two_with_running_statistics(s):
+    first, batch = _norm(s, s.h)
+    second, other = _norm(s, jnp.sin(first))
+    running = s.p["shift"], s.p["scale"] ** 2
+    blended = [bn.update_running_stats(*running, b, momentum=0.5) for b in (batch, other)]
+    return s.to(second, *(v + jnp.zeros_like(s.skip) for pair in blended for v in pair))
+
+
+def _channels_first(s):
+    y, _ = _norm(s, s.h.transpose(0, 3, 1, 2), axis=1)
+    return s.to(y.transpose(0, 2, 3, 1))
+
+
+def _frozen(s):
+    mean, var = s.p["shift"], 1 + s.p["scale"] ** 2
+    return s.to(bn.batch_norm_inference(s.h, s.p["scale"], s.p["bias"], mean, var))
+
+
+NORMS = [
+    lambda s: s.to(_norm(s, s.h)[0]),
+    lambda s: s.to(_norm(s, s.h)[0]),
+    lambda s: s.to(_norm(s, s.h, dtype=jnp.float32)[0]),
+    lambda s: s.to(_norm(s, s.h.astype(jnp.float32))[0]),
+    lambda s: s.to(_norm(s, s.h, mask=_positions(s))[0]),
+    lambda s: s.to(_norm(s, s.h, residual=s.skip)[0]),
+    lambda s: s.to(_norm(s, s.h, activation="relu")[0]),
+    _norm_with_statistics,
+    _two_with_running_statistics,
+    _channels_first,
+    _frozen,
+    _frozen,
+]
+
+
+def _stock(norm):
+    return lambda s: s.to(norm(s.h, s.p["scale"], s.p["bias"], s.axis_name))
+
+
+def _frozen_by_hand(x, scale, bias, _):
+    gain = scale * lax.rsqrt((1 + scale**2) + 0.1)
+    return (x * gain + (bias - jnp.sin(bias) * gain)).astype(x.dtype)
+
+
+STOCK_NORMS = list(
+    map(
+        _stock,
+        [*STANDARD.values(), *[_frozen_by_hand] * 4] * 2
+        + [*ALTERED.values(), *OTHER_NORMS.values()],
+    )
+)
+
+
+def _second_branch(s):
+    return dataclasses.replace(s, skip=_norm(s, jnp.sin(s.skip))[0])
+
+
+def _residual_from_statistics(s):
+    y, batch = _norm(s, s.h)
+    return s.to(y + s.skip * batch.var.astype(y.dtype))
+
+
+def _flat(h):
+    return h.reshape(h.shape[0], -1, h.shape[-1])
+
+
+ADDS = [
+    [lambda s: s.to(s.h + s.skip)],
+    [lambda s: s.to(jnp.cos(s.skip) + s.h)],
+    [lambda s: s.to(s.h + s.skip.astype(jnp.float32))],
+    [_second_branch, lambda s: s.to(s.h + s.skip)],
+    [lambda s: s.to((_flat(s.h) + _flat(s.skip)).reshape(s.h.shape))],
+    [lambda s: s.to((s.h.swapaxes(1, 2) + s.skip).swapaxes(1, 2))],
+    # Near misses.
+    [lambda s: s.to(s.h + s.skip[:, :1])],
+    [lambda s: s.to(s.h - s.skip)],
+    [lambda s: s.to(s.h + s.h)],
+    [lambda s: s.to(s.h + s.skip + s.skip)],
+    [_residual_from_statistics],
+]
+
+
+@jax.custom_jvp
+def _straight_through(x):
+    return jnp.maximum(x, 0)
+
+
+_straight_through.defjvps(lambda dx, *_: dx)
+
+
+def _shared_sigmoid(s):
+    gate = jax.nn.sigmoid(s.h)
+    return s.to(s.h * gate, gate)
+
+
+ACTIVATIONS = [
+    *map(on_h, [jax.nn.relu, jax.nn.relu, jax.nn.relu6, jax.nn.silu]),
+    on_h(lambda h: jax.nn.sigmoid(h) * h),
+    *map(on_h, [jax.nn.leaky_relu, jax.nn.elu, jax.nn.hard_swish, jax.nn.gelu, jax.nn.mish]),
+    on_h(lambda h: jax.nn.leaky_relu(h, 0.2)),
+    on_h(lambda h: jax.nn.leaky_relu(h, -0.7)),
+    on_h(lambda h: jax.nn.elu(h, -1.3)),
+    *(on_h(functools.partial(jax.nn.leaky_relu, negative_slope=s)) for s in (0.0, 1.0, 2.5)),
+    on_h(lambda h: jax.nn.elu(h, 0.0)),
+    on_h(lambda h: jax.nn.gelu(h, approximate=False)),
+    on_h(lambda h: h * (jax.nn.relu6(h + 3.0) * (1.0 / 6.0))),
+    # Near misses.
+    *map(on_h, [jnp.tanh, _straight_through, jax.nn.selu, jax.nn.hard_sigmoid]),
+    on_h(lambda h: jnp.where(h > 0, h, 0.2 * h)),
+    on_h(lambda h: jnp.maximum(h, 0.2 * h)),
+    on_h(lambda h: h * jnp.clip(h + 3, 0, 6) / 6),
+    on_h(lambda h: h * jax.nn.relu6(h + 3) / 5),
+    lambda s: s.to(jax.nn.leaky_relu(s.h, s.p["rate"].astype(s.h.dtype))),
+    on_h(lambda h: jnp.maximum(h, 0)),
+    on_h(lambda h: h * jax.nn.sigmoid(1.702 * h)),
+    on_h(lambda h: h * lax.stop_gradient(jax.nn.sigmoid(h))),
+    _shared_sigmoid,
+]
+
+
+def _pooled(h, window=(3, 3), strides=(2, 2)):
+    return nn.max_pool(h, window, strides, "SAME")
+
+
+def _padded_then_pooled(h, value):
+    padded = jnp.pad(h, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=value)
+    return nn.max_pool(padded, (3, 3), (2, 2))
+
+
+READERS = [
+    lambda s: s.to(s.skip, _padded_then_pooled(s.h, 0)),
+    lambda s: s.to(s.skip, _pooled(s.h)),
+    lambda s: s.to(s.skip, _pooled(s.h.swapaxes(1, 2), (2, 3), (2, 1))),
+    lambda s: s.to(s.skip, s.h.mean((1, 2))),
+    lambda s: s.to(s.skip, jnp.pad(s.h, [(0, 0), (0, 1), (0, 1), (0, 0)])),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2)),
+    lambda s: s.to(s.skip, _convolved(s, s.h.swapaxes(1, 2), 5, 2, feature_group_count=CHANNELS)),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 2, 1, [(1, 1)] * 2, lhs_dilation=(2, 2))),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2, [(1, 1)] * 2, feature_group_count=CHANNELS)),
+    lambda s: s.to(s.h, _pooled(s.h)),
+    lambda s: s.to(s.h, jnp.sin(s.h)),
+    lambda s: s.to(s.h, s.h),
+    lambda s: s.to(s.h, s.h.astype(s.dtype), jnp.sin(s.h.astype(s.dtype))),
+    lambda s: s.to(s.h.astype(s.dtype)),
+    # Near misses.
+    lambda s: s.to(s.skip, _pooled(s.h.swapaxes(2, 3))),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 3, 1, [(2, 2)] * 2, lhs_dilation=(2, 2))),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 2, 1, [(0, 1)] * 2, lhs_dilation=(2, 2))),
+    lambda s: s.to(s.skip, _padded_then_pooled(s.h, 0.7)),
+    lambda s: s.to(s.skip, -_pooled(-s.h)),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2, [(1, 0), (-1, 2)])),
+    lambda s: s.to(s.skip, _convolved(s, s.h, 3, 4, [(0, 1), (0, 1)], lhs_dilation=(2, 2))),
+]
+
+BETWEEN = [
+    lambda s: s.to(s.h, s.h),
+    lambda s: s.to(s.h.astype(s.dtype)),
+    on_h(lambda h: h.astype(jnp.float32)),
+    on_h(lambda h: h[None].squeeze(0)),
+    on_h(lambda h: h.swapaxes(1, 2)),
+]
+
+
+def _examples(s):
+    return _positions(s)[:, :1, :1]
+
+
+def _scale_by_statistics(s):
+    y, batch = _norm(s, s.h)
+    return s.to(y * batch.var.mean().astype(y.dtype))
+
+
+BRANCHES = [
+    lambda s: s.to(jnp.where(_examples(s), s.h / 0.8, 0)),
+    lambda s: s.to(jnp.where(_positions(s), 0, s.h) / 0.8),
+    lambda s: s.to(s.h * _positions(s)),
+    lambda s: s.to(s.h / 0.8 * _examples(s).astype(s.h.dtype)),
+    lambda s: s.to(s.p["rate"].astype(s.h.dtype) * s.h),
+    lambda s: s.to(s.h * s.skip[..., :1].astype(s.h.dtype)),
+    lambda s: s.to((s.h.swapaxes(1, 2) * _positions(s)[:, :1]).swapaxes(1, 2)),
+    # Near misses.
+    lambda s: s.to(jnp.where(_examples(s), s.h, 1)),
+    lambda s: s.to(jnp.where(s.p["data"] > 0, s.h / 0.8, 0)),
+    lambda s: s.to(s.h * s.p["shift"].astype(s.h.dtype)),
+    lambda s: s.to(jnp.where(_examples(s), s.h, 0) * s.p["rate"].astype(s.h.dtype)),
+    _scale_by_statistics,
+]
+
+
+def _weights(s, *window, inputs=CHANNELS):
+    size = (*window, inputs, CHANNELS)
+    fixed = np.random.default_rng(len(window)).normal(0, np.prod(size[:-1]) ** -0.5, size)
+    return (fixed.astype(np.float32) + 0.1 * s.p["weights"][:inputs]).astype(s.h.dtype)
+
+
+def _convolved(s, x, side, stride=1, padding="SAME", **options):
+    weights = _weights(s, side, side, inputs=x.shape[-1] // options.get("feature_group_count", 1))
+    layouts = ("NHWC", "HWIO", "NHWC")
+    strides = stride, stride
+    return lax.conv_general_dilated(
+        x, weights, strides, padding, dimension_numbers=layouts, **options
+    )
+
+
+def _doubled(h):
+    return jnp.concatenate([twice := jnp.concatenate([h, -h], 1), jnp.sin(twice)], 2)
+
+
+def _channels_first_layer(s):
+    z = lax.conv(
+        s.h.transpose(0, 3, 1, 2), _weights(s, 1, 1).transpose(3, 2, 0, 1), (1, 1), "VALID"
+    )
+    return s.to(z.transpose(0, 2, 3, 1))
+
+
+def _concatenated(s, axis=3, inner_axis=3, shares=True):
+    """As in a DenseNet, unless nothing `shares` the older pieces."""
+    old, new = jnp.split(s.h, [s.h.shape[axis] - 1], axis)
+    first, second = jnp.split(old, [1], inner_axis)
+    older = jnp.concatenate([jnp.cos(first), second], inner_axis)
+    side = [jnp.sin(second), jnp.sin(older)] if shares else []
+    return s.to(jnp.concatenate([older, jnp.sin(new)], axis), *side)
+
+
+LAYERS = [
+    lambda s: s.to(s.h @ _weights(s)),
+    lambda s: s.to(jnp.einsum("ck,nhwk->nhwc", _weights(s), s.h)),
+    lambda s: s.to((s.h.reshape(-1, CHANNELS) @ _weights(s)).reshape(s.h.shape)),
+    lambda s: s.to(_convolved(s, s.h, 1)),
+    lambda s: s.to(_convolved(s, _doubled(s.h), 1, 2)),
+    _channels_first_layer,
+    lambda s: s.to(_convolved(s, _doubled(s.h)[..., :3], 7, 2)),
+    lambda s: s.to(_convolved(s, _doubled(s.h)[..., :1], 3, 2, [(1, 1), (0, 1)])),
+    lambda s: s.to(_convolved(s, s.h[..., :3], 3)),
+    _concatenated,
+    functools.partial(_concatenated, axis=1, inner_axis=1),
+    functools.partial(_concatenated, inner_axis=2),
+    # Near misses.
+    functools.partial(_concatenated, shares=False),
+    lambda s: s.to(_convolved(s, s.h, 3)),
+    lambda s: s.to(_convolved(s, s.h, 1, feature_group_count=2)),
+    lambda s: s.to(_convolved(s, s.h[:, 2:], 1, padding=[(1, 1), (0, 0)])),
+    lambda s: s.to(_convolved(s, _doubled(s.h)[..., :3], 3, 2, rhs_dilation=(2, 2))),
+    lambda s: s.to(jnp.einsum("nhwc,wv->nhvc", s.h, _weights(s)[:6, :6])),
+    lambda s: s.to(z := s.h @ _weights(s), z),
+]
+
+BIASES = [
+    lambda s: s.to(s.h + s.p["shift"].astype(s.h.dtype)),
+    lambda s: s.to(s.p["shift"].reshape(1, 1, 1, -1) + s.h),
+    # It differs between replicas.
+    lambda s: s.to(s.h + s.skip.mean((0, 1, 2)).astype(s.h.dtype)),
+    # Near misses.
+    lambda s: s.to(s.h + s.skip[:, :1, :1].astype(s.h.dtype)),
+    lambda s: s.to(s.h + s.p["shift"][:6, None].astype(s.h.dtype)),
+    lambda s: s.to(z := s.h + s.p["shift"].astype(s.h.dtype), z),
+]
+
+
+def _start_block(s):
+    return dataclasses.replace(s, h=(s.h + 0.5 * s.p["data"]).astype(s.dtype), skip=s.h)
+
+
+def block(rng):
+    """The steps of one norm, with what precedes and follows it."""
+
+    def maybe(chance, options):
+        return [rng.choice(options)] if rng.random() < chance else []
+
+    if rng.random() < 0.15:  # The patterns for y's readers need a norm with little else.
+        norm = rng.choice([NORMS[0], STOCK_NORMS[0], _frozen])
+        plain = [*maybe(0.5, LAYERS), norm, *maybe(0.8, ACTIVATIONS[:3])]
+        return [_start_block, *plain, rng.choice(READERS[:10])]
+    if rng.random() < 0.15:  # So does an activation before the norm.
+        norm = rng.choice(STOCK_NORMS if rng.random() < 0.4 else NORMS)
+        before = [*maybe(0.5, LAYERS), *maybe(0.7, BIASES), rng.choice(ACTIVATIONS)]
+        return [_start_block, *before, *maybe(0.3, BETWEEN), norm, *maybe(0.8, LAYERS)]
+    return [
+        _start_block,
+        *maybe(0.5, LAYERS),
+        *maybe(0.3, BIASES),
+        *maybe(0.05, ACTIVATIONS),
+        rng.choice(STOCK_NORMS if rng.random() < 0.4 else NORMS),
+        *maybe(0.15, BETWEEN),
+        *maybe(0.3, BRANCHES),
+        *(step for steps in maybe(0.5, ADDS) for step in steps),
+        *maybe(0.15, BETWEEN),
+        *maybe(0.8, ACTIVATIONS),
+        *maybe(0.4, READERS),
+    ]
