@@ -6,7 +6,6 @@ Each layer is dense, ReLU, norm, in float32. `python -m benchmarks.critics`
 import argparse
 import functools
 import statistics
-import time
 import typing
 from typing import Any
 
@@ -21,6 +20,7 @@ import jax_cudnn_bn as bn
 from benchmarks.models.linen import norm_of
 from benchmarks.models.model import WITH_FUSE, Variant
 from benchmarks.ops.report import table
+from jax_cudnn_bn import _timing
 
 CRITICS, FEATURES, HIDDEN_LAYERS = 2, 64, 2
 ROUNDS = 7
@@ -73,13 +73,9 @@ def measure(batch: int, width: int, steps: int) -> dict[str, float]:
     for name, found in losses.items():
         np.testing.assert_allclose(found, losses["original"], TOLERANCE, err_msg=name)
 
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(ROUNDS):
-        for name, run in runs.items():
-            start = time.perf_counter()
-            jax.block_until_ready(run(variables, batches))
-            times[name].append((time.perf_counter() - start) * 1e6 / steps)
-    return {name: statistics.median(rounds) for name, rounds in times.items()}
+    calls = {name: functools.partial(run, variables, batches) for name, run in runs.items()}
+    times = _timing.in_turns(calls, ROUNDS, steps=1)
+    return {name: statistics.median(rounds) * 1e6 / steps for name, rounds in times.items()}
 
 
 def main() -> None:

@@ -8,13 +8,17 @@ from jax_cudnn_bn._api import (
     moments,
     update_running_stats,
 )
+from jax_cudnn_bn._compare import Comparison, compare
 from jax_cudnn_bn._explain import Plan, explain
 from jax_cudnn_bn._export import export_safety_checks
-from jax_cudnn_bn._fuse import FusedCall, FusionReport, fuse
+from jax_cudnn_bn._frameworks import fuse
+from jax_cudnn_bn._fuse import FusedCall, FusionReport
+from jax_cudnn_bn._fuse.survey import report
 from jax_cudnn_bn._kernels.route import UnsupportedError
 from jax_cudnn_bn._version import __version__
 
 __all__ = [
+    "Comparison",
     "FusedCall",
     "FusionReport",
     "Moments",
@@ -23,11 +27,13 @@ __all__ = [
     "__version__",
     "batch_norm_inference",
     "batch_norm_training",
+    "compare",
     "config",
     "explain",
     "export_safety_checks",
     "fuse",
     "moments",
+    "report",
     "update_running_stats",
 ]
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import math
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator
@@ -228,9 +229,16 @@ def context_of(eqn: JaxprEqn) -> Iterator[None]:
         yield
 
 
+def _transformations(eqn: JaxprEqn) -> list[str]:
+    return [s.name for s in eqn.source_info.name_stack.stack if type(s).__name__ == "Transform"]
+
+
 def is_differentiated(eqn: JaxprEqn) -> bool:
-    scopes = eqn.source_info.name_stack.stack
-    return any(type(scope).__name__ == "Transform" and scope.name == "jvp" for scope in scopes)
+    return "jvp" in _transformations(eqn)
+
+
+def is_transposed(eqn: JaxprEqn) -> bool:
+    return "transpose" in _transformations(eqn)
 
 
 def in_scope_of(eqn: JaxprEqn, action: Callable[[], T]) -> T:
@@ -267,6 +275,11 @@ def function_name(body: Any) -> str:
 def bind(eqn: JaxprEqn, *operands: Any) -> list[Any]:
     results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
+
+
+def donated_operands(eqn: JaxprEqn) -> list[Any]:
+    """Those of a `jit`, whose donation JAX ignores inside another."""
+    return list(itertools.compress(eqn.invars, eqn.params.get("donated_invars", ())))
 
 
 def is_plain_call(eqn: JaxprEqn) -> bool:
@@ -370,6 +383,10 @@ def with_checkpoint_body(
 
 def current_trace() -> Any:
     return _trace_context.trace
+
+
+def is_tracing() -> bool:
+    return not _trace_context.is_top_level()
 
 
 def trace_of(tracer: Any) -> Any:

@@ -31,6 +31,6 @@ def _trace_a_training_step() -> None:
         return jax.nn.relu(x + y)
 
     def loss(x: jax.Array) -> jax.Array:
-        return jnp.sum(jax.vmap(_fuse.fuse(jax.jit(block)))(x))
+        return jnp.sum(jax.vmap(_fuse.Fused(jax.jit(block)))(x))
 
     jax.jit(jax.grad(loss)).trace(jax.ShapeDtypeStruct((2, 4, 8), jnp.float32))

@@ -1,25 +1,22 @@
 """A drop-in replacement for `flax.nnx.BatchNorm`, and `fuse` for functions that mutate modules."""
 
-import functools
 import inspect
-import operator
-from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from jax_cudnn_bn import _fuse, _layers, _subclasses
+from jax_cudnn_bn._frameworks import nnx as _nnx
+from jax_cudnn_bn._frameworks import subclass as _subclass
 from jax_cudnn_bn._ops.activations import ActivationLike
 from jax_cudnn_bn.config import Mode
 
 __all__ = ["BatchNorm", "fuse"]
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
-_CONTEXT = "jax_cudnn_bn.nnx.fuse"
+M = TypeVar("M")
 
 
 class BatchNorm(nnx.BatchNorm):
@@ -96,99 +93,22 @@ class BatchNorm(nnx.BatchNorm):
         return y
 
 
-def fuse(fn: Callable[P, R], *, disable: str | Iterable[str] = ()) -> _fuse.Fused[P, R]:
-    """`jax_cudnn_bn.fuse` for a function that mutates NNX modules.
+def fuse(fn: M, *, disable: str | Iterable[str] = ()) -> M:
+    """`jax_cudnn_bn.fuse`, which here also takes a function that mutates NNX modules.
 
     Args:
       fn: a module, a method of one, or a function that gets its modules as arguments. Changes to
         them reach the caller, as under `nnx.jit`.
       disable: the names of patterns to leave alone.
-
-    Returns:
-      For a module, one of a subclass that shares all its attributes, and so has the same state.
     """
-    if not (isinstance(fn, nnx.Module) and callable(fn)):
-        return _Fused(fn, disable)
-    is_pytree = not jax.tree_util.treedef_is_leaf(jax.tree.structure(fn))
-    module = _empty_module(type(fn), _fuse.pattern_names(disable), is_pytree)
-    object.__setattr__(module, "__dict__", vars(fn))
-    return module
+    function: Any = fn
+    fused = _nnx.fuse(fn, _fuse.pattern_names(disable))
+    return _nnx.Fused(function, disable) if fused is None else fused  # type: ignore[return-value]
 
 
-@jax.tree_util.register_pytree_with_keys_class
-class _Fused(_fuse.Fused[P, R]):
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        inputs = self._inputs(args, kwargs)
-        if _holds_refs(inputs):
-            # A `jax.Ref` is updated in place under any trace, and a copy would lose the update.
-            return super().__call__(*args, **kwargs)
-        pure = _fuse.Fused(_call_on_copies, self.disabled)
-        with nnx.update_context(_CONTEXT):
-            outputs = pure(nnx.to_tree(inputs, ctxtag=_CONTEXT))
-            _, result = nnx.from_tree(outputs, ctxtag=_CONTEXT, is_inner=False)
-        return result
-
-    def report(self, *args: P.args, **kwargs: P.kwargs) -> _fuse.FusionReport:
-        pure = _fuse.Fused(_call_on_copies, self.disabled)
-        return pure.report(nnx.to_tree(self._inputs(args, kwargs)), context=None)
-
-    def _inputs(self, args: Any, kwargs: Any) -> Any:
-        fn: Any = self.__wrapped__
-        while isinstance(fn, functools.partial):
-            fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
-        # A method's module must be passed like any other argument.
-        callee = (fn.__func__, fn.__self__) if inspect.ismethod(fn) else (fn,)
-        return (*callee, *args), kwargs
+# Stored pickles name these two.
+_Fused = _nnx.Fused
 
 
 def _empty_module(base: Any, disabled: frozenset[str], is_pytree: bool) -> Any:
-    return object.__new__(_fused_class(base, disabled, is_pytree))
-
-
-@functools.cache
-def _fused_class(base: Any, disabled: frozenset[str], is_pytree: bool) -> type:
-    fused = _Fused(base.__call__, disabled)
-
-    def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
-        return _empty_module, (base, disabled, is_pytree), module.__getstate__()
-
-    methods = {"__call__": fused, "__reduce_ex__": reduce, "__module__": __name__}
-    if not hasattr(base, "report"):
-        methods["report"] = lambda module, *args, **kwargs: fused.report(module, *args, **kwargs)
-    options = {} if is_pytree else {"pytree": False}
-    return type(base)(f"Fused{base.__name__}", (base,), methods, **options)
-
-
-def _call_on_copies(inputs: Any, context: str | None = _CONTEXT) -> Any:
-    """Rebuilds the modules inside the trace. Returns those that changed, and the result."""
-    (fn, *args), kwargs = nnx.from_tree(
-        inputs, ctxtag=context, is_inner=None if context is None else True
-    )
-    modules = _modules_in((fn, args, kwargs))
-    before = list(map(_snapshot, modules))
-    result = fn(*args, **kwargs)
-    # The others may belong to an outer trace, where even writing the same values is an error.
-    changed = [module for module, old in zip(modules, before, strict=True) if _differs(module, old)]
-    return nnx.to_tree((changed, result), ctxtag=context)
-
-
-def _modules_in(tree: Any) -> list[Any]:
-    return list(filter(_is_stateful, jax.tree.leaves(tree, is_leaf=_is_stateful)))
-
-
-def _holds_refs(tree: Any) -> bool:
-    nodes = (node for _, node in nnx.iter_graph(_modules_in(tree), graph=True))
-    return any(isinstance(node, nnx.Variable) and node.ref for node in nodes)
-
-
-def _snapshot(module: Any) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(nnx.split(module, graph=True))
-
-
-def _differs(module: Any, snapshot: tuple[list[Any], Any]) -> bool:
-    (values, structure), (old_values, old_structure) = _snapshot(module), snapshot
-    return structure != old_structure or any(map(operator.is_not, values, old_values))
-
-
-def _is_stateful(value: Any) -> bool:
-    return isinstance(value, nnx.Variable) or nnx.graph.is_graph_node(value)
+    return _subclass.empty(base, disabled, _nnx.describe)

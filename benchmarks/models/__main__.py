@@ -29,6 +29,7 @@ from benchmarks.models import (
 )
 from benchmarks.models.case import Case, Data, Phase
 from benchmarks.models.model import WITH_OUR_LAYER, Model, Variant
+from jax_cudnn_bn import _timing
 
 _SIDE = 224
 
@@ -73,8 +74,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch", type=int, default=128)
     add("--side", type=int, default=_SIDE, help="the images' height and width")
     published.add_options(parser, "--shallow", "keep only each model's first blocks")
-    add("--rounds", type=int, default=5, help="how often each variant takes its turn")
-    add("--steps", type=int, default=10, help="steps in a turn")
+    add("--rounds", type=int, default=_timing.ROUNDS, help="how often each variant takes its turn")
+    add("--steps", type=int, default=_timing.STEPS, help="steps in a turn")
     add("--compile-time", action="store_true", help="compile each training step again, alone")
     add("--torch", action="store_true", help="also time torch.compile's training steps")
     add("--kernels", action="store_true", help="print each step's GPU time by kernel")
@@ -125,8 +126,9 @@ def compile_all(cases: Sequence[Case]) -> None:
 
 def measure(group: Sequence[Case], rounds: int, steps: int) -> None:
     attempt(Case.warm_up, group)
-    for _ in range(rounds):
-        attempt(lambda case: case.time_steps(steps), group)
+    runs = {index: case.step for index, case in enumerate(group) if not case.failed}
+    for index, seconds in _timing.in_turns(runs, rounds, steps).items():
+        group[index].record_times(seconds)
     for case in group[1:]:
         results.compare(case, group[0])
 

@@ -15,6 +15,7 @@ import optax
 
 import jax_cudnn_bn as bn
 from benchmarks.models.model import CLASSES, DTYPE, Model
+from jax_cudnn_bn import _timing
 
 Phase = Literal["training", "finetuning", "inference"]
 
@@ -102,13 +103,7 @@ class Case:
         self.announce("compiling")
         self.compiled = self.lowered.compile()
         self.announce("compiled")
-        memory = self.compiled.memory_analysis()
-        self.record["peak_bytes"] = (
-            memory.argument_size_in_bytes
-            + memory.output_size_in_bytes
-            + memory.temp_size_in_bytes
-            - memory.alias_size_in_bytes
-        )
+        self.record["peak_bytes"] = _timing.peak_bytes(self.compiled)
         self.record["custom_calls"] = self.compiled.as_text().count(
             'custom_call_target="jax_cudnn_bn_'
         )
@@ -136,11 +131,8 @@ class Case:
         self.state, result = self.compiled(self.state, self.data.images, self.data.labels)
         return result
 
-    def time_steps(self, steps: int) -> None:
-        self.step().block_until_ready()
-        start = time.perf_counter()
-        jax.block_until_ready([self.step() for _ in range(steps)])
-        self.record.setdefault("rounds_ms", []).append((time.perf_counter() - start) * 1e3 / steps)
+    def record_times(self, seconds: list[float]) -> None:
+        self.record["rounds_ms"] = [1e3 * each for each in seconds]
         self.record["step_ms"] = float(np.median(self.record["rounds_ms"]))
 
     def _initial_state(self) -> tuple[list[np.ndarray], ...]:

@@ -102,6 +102,10 @@ int main() {
         RunCase({first, direction, 0, false, false, true}, 64, 2 * kLittleSharedMemory,
                 activation == 1 ? 2 : kRelayingTeam, tally);
       }
+      for (const Phases phases : {Phases::kReduce, Phases::kApply}) {
+        const Problem first{kShapes[0], type, phases, ActivationAt(1), 1e-5f};
+        RunCase({first, direction, 0, false, false, true}, 64, 2 * kLittleSharedMemory, 2, tally);
+      }
       const Problem tiny{kTinyShape, type, Phases::kBoth, ActivationAt(3), 1e-5f};
       RunTinyCase({tiny, direction, 0, false}, tally);
     }

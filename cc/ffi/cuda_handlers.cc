@@ -20,9 +20,25 @@ void CheckEpilogue(const cuda::Problem& problem, const uint8_t* gate, const uint
   if (mask && problem.wide.any()) Reject("a mask needs all tensors to have x's type");
 }
 
+// The sums are results of a call that reduces, and operands of one that only applies them.
+cuda::Workspace TakeSums(Phases phases, CudaCall& call, cuda::ForwardBuffers& buffers) {
+  const bool reduces = phases != Phases::kApply;
+  buffers.mean = call.PerChannel(reduces ? kResult : kOperand, "mean");
+  buffers.var = call.PerChannel(reduces ? kResult : kOperand, "var");
+  if (!reduces) return {};
+  buffers.count = call.PerChannel(kResult, "count");
+  return call.Workspace();
+}
+
+cuda::Workspace TakeSums(Phases phases, CudaCall& call, cuda::BackwardBuffers& buffers) {
+  const bool reduces = phases != Phases::kApply;
+  buffers.dscale = call.PerChannel(reduces ? kResult : kOperand, "dscale");
+  buffers.dbias = call.PerChannel(reduces ? kResult : kOperand, "dbias");
+  return reduces ? call.Workspace() : cuda::Workspace{};
+}
+
 void RunForward(cuda::Problem problem, CudaCall& call, void* stream) {
   cuda::ForwardBuffers buffers{};
-  cuda::Workspace workspace{};
   buffers.x = call.x();
   buffers.mask = call.OptionalMask();
   if (problem.phases != Phases::kReduce) {
@@ -34,13 +50,7 @@ void RunForward(cuda::Problem problem, CudaCall& call, void* stream) {
     buffers.copy = call.OptionalCopy(problem.wide.y);
     buffers.gate = call.OptionalGate(kResult);
   }
-  const bool reduces = problem.phases != Phases::kApply;
-  buffers.mean = call.PerChannel(reduces ? kResult : kOperand, "mean");
-  buffers.var = call.PerChannel(reduces ? kResult : kOperand, "var");
-  if (reduces) {
-    buffers.count = call.PerChannel(kResult, "count");
-    workspace = call.Workspace();
-  }
+  const cuda::Workspace workspace = TakeSums(problem.phases, call, buffers);
   call.Finish("y");
   CheckEpilogue(problem, buffers.gate, buffers.mask);
   cuda::Forward(problem, buffers, workspace, stream);
@@ -48,7 +58,6 @@ void RunForward(cuda::Problem problem, CudaCall& call, void* stream) {
 
 void RunBackward(cuda::Problem problem, CudaCall& call, void* stream) {
   cuda::BackwardBuffers buffers{};
-  cuda::Workspace workspace{};
   buffers.x = call.x();
   buffers.mask = call.OptionalMask();
   buffers.branch = call.OptionalBranch();
@@ -61,11 +70,8 @@ void RunBackward(cuda::Problem problem, CudaCall& call, void* stream) {
     buffers.count = call.PerChannel(kOperand, "count");
     buffers.dx = call.Activations(kResult, "dx");
   }
-  const bool reduces = problem.phases != Phases::kApply;
-  if (reduces) TakeOtherCotangents(call, problem.wide, buffers);
-  buffers.dscale = call.PerChannel(reduces ? kResult : kOperand, "dscale");
-  buffers.dbias = call.PerChannel(reduces ? kResult : kOperand, "dbias");
-  if (reduces) workspace = call.Workspace();
+  if (problem.phases != Phases::kApply) TakeOtherCotangents(call, problem.wide, buffers);
+  const cuda::Workspace workspace = TakeSums(problem.phases, call, buffers);
   call.Finish("dx");
   CheckEpilogue(problem, buffers.gate, buffers.mask);
   if (!buffers.dz && (buffers.second_dy || buffers.gate)) {
@@ -78,13 +84,12 @@ void RunActivationFirstForward(const cuda::Problem& problem, CudaCall& call, voi
   cuda::ForwardBuffers buffers{};
   buffers.x = call.x();
   buffers.input_bias = call.InputBias();
-  buffers.scale = call.PerChannel(kOperand, "scale");
-  buffers.bias = call.PerChannel(kOperand, "bias");
-  buffers.y = call.Activations(kResult, "y");
-  buffers.mean = call.PerChannel(kResult, "mean");
-  buffers.var = call.PerChannel(kResult, "var");
-  buffers.count = call.PerChannel(kResult, "count");
-  const cuda::Workspace workspace = call.Workspace();
+  if (problem.phases != Phases::kReduce) {
+    buffers.scale = call.PerChannel(kOperand, "scale");
+    buffers.bias = call.PerChannel(kOperand, "bias");
+    buffers.y = call.Activations(kResult, "y");
+  }
+  const cuda::Workspace workspace = TakeSums(problem.phases, call, buffers);
   call.Finish("y");
   cuda::Forward(problem, buffers, workspace, stream);
 }
@@ -97,12 +102,13 @@ void RunActivationFirstBackward(const cuda::Problem& problem, CudaCall& call, vo
   buffers.mean = call.PerChannel(kOperand, "mean");
   buffers.var = call.PerChannel(kOperand, "var");
   buffers.dy = call.Activations(kOperand, "dy");
-  buffers.count = call.PerChannel(kOperand, "count");
-  buffers.dx = call.Activations(kResult, "dx");
-  buffers.dinput_bias = call.PerChannel(kResult, "dinput_bias");
-  buffers.dscale = call.PerChannel(kResult, "dscale");
-  buffers.dbias = call.PerChannel(kResult, "dbias");
-  const cuda::Workspace workspace = call.Workspace();
+  if (problem.phases != Phases::kReduce) {
+    buffers.count = call.PerChannel(kOperand, "count");
+    buffers.dx = call.Activations(kResult, "dx");
+  }
+  if (problem.phases == Phases::kBoth)
+    buffers.dinput_bias = call.PerChannel(kResult, "dinput_bias");
+  const cuda::Workspace workspace = TakeSums(problem.phases, call, buffers);
   call.Finish("dx");
   cuda::Backward(problem, buffers, workspace, stream);
 }
@@ -165,6 +171,14 @@ std::vector<Target> CudaHandlers() {
           "jax_cudnn_bn_cuda_activated_forward_v1"),
       Named<HandleV2<RunActivationFirstBackward, Phases::kBoth>>(
           "jax_cudnn_bn_cuda_activated_backward_v1"),
+      Named<HandleV2<RunActivationFirstForward, Phases::kReduce>>(
+          "jax_cudnn_bn_cuda_activated_moments_v1"),
+      Named<HandleV2<RunActivationFirstForward, Phases::kApply>>(
+          "jax_cudnn_bn_cuda_activated_normalise_v1"),
+      Named<HandleV2<RunActivationFirstBackward, Phases::kReduce>>(
+          "jax_cudnn_bn_cuda_activated_gradient_sums_v1"),
+      Named<HandleV2<RunActivationFirstBackward, Phases::kApply>>(
+          "jax_cudnn_bn_cuda_activated_input_gradient_v1"),
   };
 }
 

@@ -22,12 +22,16 @@
 //   - float32 for y, residual, dy, second_dy and dz, beside a half-precision x;
 //   - [copy] after a float32 y: the same values in x's type.
 //
-// Two more calls have version 2's attributes, and normalise activation(x + input_bias). They need
+// Six more calls have version 2's attributes, and normalise activation(x + input_bias). They need
 // channels last, in a multiple of 8.
 //
-//   activated_forward   x, input_bias, scale, bias -> y, mean, var, count, workspace
-//   activated_backward  x, input_bias, scale, mean, var, dy, count
-//                         -> dx, dinput_bias, dscale, dbias, workspace
+//   activated_forward         x, input_bias, scale, bias -> y, mean, var, count, workspace
+//   activated_moments         x, input_bias -> mean, var, count, workspace
+//   activated_normalise       x, input_bias, scale, bias, mean, var -> y
+//   activated_backward        x, input_bias, scale, mean, var, dy, count
+//                               -> dx, dinput_bias, dscale, dbias, workspace
+//   activated_gradient_sums   x, input_bias, scale, mean, var, dy -> dscale, dbias, workspace
+//   activated_input_gradient  x, input_bias, scale, mean, var, dy, count, dscale, dbias -> dx
 #pragma once
 
 #include <vector>

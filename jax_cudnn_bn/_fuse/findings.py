@@ -14,6 +14,7 @@ from jax_cudnn_bn._fuse import deciding
 from jax_cudnn_bn._fuse.graph import type_of
 from jax_cudnn_bn._fuse.report import FusedCall
 from jax_cudnn_bn._fuse.unit import Unit
+from jax_cudnn_bn._kernels import cards
 from jax_cudnn_bn._kernels.family import Site, Target
 from jax_cudnn_bn._kernels.route import Apart, Step, UnsupportedError
 from jax_cudnn_bn._ops.call import Stage
@@ -33,13 +34,13 @@ class Finding:
     """A report's entry, all but the backends, which depend on where the program will run.
 
     Attributes:
-      primitive: the stage and the problem of the one that now stands for the norm, if any does.
+      primitives: the stage and the problem of each that now stands for the norm.
       sharding: that of x's type.
       source_names: how many of the entry's `before` belong to the call's source.
     """
 
     entry: FusedCall
-    primitive: tuple[Stage, Problem] | None
+    primitives: tuple[tuple[Stage, Problem], ...]
     sharding: Any
     source_names: int = 0
 
@@ -53,32 +54,48 @@ class Finding:
             notes=(*unit.notes, *[_AS_WRITTEN] * unit.runs_as_written),
         )
         is_plain = unit.is_left_to_xla and (unit.runs_as_written or "fold" in unit.before)
-        primitive = None if is_plain else (unit.primitive.stage, problem)
+        primitives: Any = () if is_plain else ((unit.primitive.stage, problem),)
+        if unit.measurement:
+            primitives = (("moments", unit.measurement.problem), *primitives)
         sharding = type_of(unit.tail.start).sharding
         if len(problem.shape) > len(entry.shape):
             rank = problem.norm.group_rank
             sharding = sharding.update(
                 spec=jax.P(*sharding.spec[:rank], None, *sharding.spec[rank:])
             )
-        return cls(entry, primitive, sharding, unit.source_names)
+        return cls(entry, primitives, sharding, unit.source_names)
 
     @classmethod
     def left(cls, eqn: JaxprEqn, shape: tuple[int, ...], reason: str) -> "Finding":
         """For another library's norm that keeps its own code."""
         entry = dataclasses.replace(_entry(eqn, shape, reason), notes=(_AS_WRITTEN,))
-        return cls(entry, None, None)
+        return cls(entry, (), None)
 
     def within(self, scope: str) -> "Finding":
         return dataclasses.replace(self, entry=self.entry.within(scope))
+
+    def after(self, earlier: "Finding") -> "Finding":
+        """For a norm that a `fuse` further inside has had first."""
+        own, other = self.entry, earlier.entry
+        entry = dataclasses.replace(
+            own,
+            absorbed=other.absorbed + own.absorbed,
+            before=tuple(dict.fromkeys(own.before + other.before)),
+            notes=tuple(dict.fromkeys(other.notes + own.notes)),
+        )
+        names = self.source_names or earlier.source_names
+        return dataclasses.replace(self, entry=entry, source_names=names)
 
     def routed(self, target: Target, default_sharding: Any) -> FusedCall:
         """`default_sharding` stands in if x's type names no mesh."""
         found: list[Step | Apart] = []
         try:
-            if self.primitive:
-                first, problem = self.primitive
+            for first, problem in self.primitives:
                 sharding = default_sharding if self.sharding.mesh.empty else self.sharding
-                site = Site(target, replicas=problem.norm.replicas.on(self.sharding.mesh))
+                # Another machine's GPU is taken to have every backend, whatever is installed here.
+                is_elsewhere = target.platform == "cuda" and not cards.local()
+                replicas = problem.norm.replicas.on(self.sharding.mesh)
+                site = Site(None if is_elsewhere else target, replicas=replicas)
                 found.extend(preview.with_gradient(first, problem, site, sharding))
         except UnsupportedError as error:
             notes = [f"it raises UnsupportedError: {error}"]
@@ -92,12 +109,14 @@ class Finding:
             again = ", and again backward to save memory" * layer.is_repeated
             side = "after" if apart.problem.layer else "before"
             notes.insert(0, f"the {layer.noun} {side} it runs apart{again}: {apart.reason}")
-            before = before if apart.problem.layer else before[self.source_names :]
+            before = before if apart.problem.layer else self.entry.before[self.source_names :]
         if "stem" in before and target.platform != "cuda":
             notes.insert(0, "the convolution before it is rewritten only on NVIDIA GPUs")
             before = tuple(name for name in before if name != "stem")
         notes = [*self.entry.notes, *notes]
-        return dataclasses.replace(self.entry, before=before, passes=passes, notes=tuple(notes))
+        return dataclasses.replace(
+            self.entry, before=before, passes=passes, notes=tuple(dict.fromkeys(notes))
+        )
 
 
 def _entry(eqn: JaxprEqn, shape: tuple[int, ...], reason: str | None) -> FusedCall:

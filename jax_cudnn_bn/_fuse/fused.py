@@ -1,4 +1,4 @@
-"""The function that `fuse` returns."""
+"""A call through `fuse`, and the function that it returns for a function."""
 
 import functools
 import sys
@@ -8,34 +8,41 @@ from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 import jax
-from jax.sharding import NamedSharding
 
 from jax_cudnn_bn import _compat, config
-from jax_cudnn_bn._fuse import rewriting, stock, tracing
+from jax_cudnn_bn._fuse import rewriting, stock, survey, tracing
 from jax_cudnn_bn._fuse.findings import Finding
 from jax_cudnn_bn._fuse.report import FusionReport
 from jax_cudnn_bn._fuse.scope import Scope
+from jax_cudnn_bn._fuse.steps import Step
 from jax_cudnn_bn._primitives import stages
-from jax_cudnn_bn._running import preview
 
 P = ParamSpec("P")
 R = TypeVar("R")
+CallFused = Callable[[Any, tuple[Any, ...], dict[str, Any], frozenset[str], bool], Any]
 
 
-def fuse(fn: Callable[P, R], *, disable: str | Iterable[str] = ()) -> "Fused[P, R]":
-    """Returns `fn` with any library's batch norms, and what surrounds them, on our kernels.
+def is_idle() -> bool:
+    """Whether `fuse` has nothing to do here, perhaps because another is tracing this very call."""
+    return bool(_compat.failure()) or config.current().fuse == "off" or tracing.is_enclosed()
 
-    `fn` is traced at each call, so put `jax.jit` and `jax.grad` outside. Its arguments reach it
-    unchanged, whatever their types.
 
-    Args:
-      fn: a pure function. For one that mutates NNX modules, use `jax_cudnn_bn.nnx.fuse`.
-      disable: the names of patterns to leave alone, such as "add" or "activation".
-
-    Returns:
-      A function with the same results up to rounding, and a `report` method.
-    """
-    return Fused(fn, disable)
+def call_fused(
+    fn: Callable[..., R],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    disabled: frozenset[str],
+    expects_norms: bool,
+) -> R:
+    if is_idle():
+        return fn(*args, **kwargs)
+    traced = tracing.trace(fn, args, kwargs)
+    graph, findings = rewriting.rewrite(traced.jaxpr, traced.constants, Scope.current(disabled))
+    is_in_vain = all(finding.entry.reason in stock.REASONS_TO_LEAVE for finding in findings)
+    if is_in_vain and expects_norms and not survey.is_under_way():
+        _warn_of_no_effect(traced.jaxpr, findings)
+    with survey.marked(traced.jaxpr, findings):
+        return traced.evaluate(graph)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -47,31 +54,16 @@ class Fused(Generic[P, R]):
     def __init__(self, fn: Callable[P, R], disable: str | Iterable[str] = ()) -> None:
         if not callable(fn):
             raise TypeError(
-                f"fuse needs a function, but got fn={fn!r}. Pass it without calling it."
+                f"fuse needs a model or a function, but got fn={fn!r}. Pass it without calling it."
             )
         self._wrap(fn, pattern_names(disable))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if _compat.failure() or config.current().fuse == "off":
-            return self.__wrapped__(*args, **kwargs)
-        traced = tracing.trace(self.__wrapped__, args, kwargs)
-        graph, findings = self._rewrite(traced)
-        if all(finding.entry.reason == stock.OTHER_STATISTICS for finding in findings):
-            _warn_of_no_effect(traced.jaxpr, findings)
-        return traced.evaluate(graph)
+        return call_fused(self.__wrapped__, args, kwargs, self.disabled, True)
 
-    def report(self, *args: P.args, **kwargs: P.kwargs) -> FusionReport:
-        """What a call with these arguments would run on JAX's default device. Computes nothing.
-
-        A `jax.ShapeDtypeStruct` may stand for any array.
-        """
-        if failure := _compat.failure():
-            warnings.warn(f"fuse can look for no norm, because {failure}", RuntimeWarning, 2)
-            return FusionReport(())
-        traced = tracing.trace(self.__wrapped__, args, kwargs, takes_types=True)
-        _, findings = self._rewrite(traced)
-        target, sharding = preview.target_for(None), _mesh_of((args, kwargs))
-        return FusionReport(tuple(finding.routed(target, sharding) for finding in findings))
+    def report(self, /, *args: P.args, **kwargs: P.kwargs) -> FusionReport:
+        """What a call with these arguments would run. See `jax_cudnn_bn.report`."""
+        return survey.of_step(Step(self, args, kwargs))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Fused) or type(other) is not type(self):
@@ -113,9 +105,6 @@ class Fused(Generic[P, R]):
         fused._wrap(children[0], disabled)
         return fused
 
-    def _rewrite(self, traced: tracing.Traced) -> rewriting.Rewritten:
-        return rewriting.rewrite(traced.jaxpr, traced.constants, Scope.current(self.disabled))
-
     def _wrap(self, fn: Any, disabled: frozenset[str]) -> None:
         # Decorators mark a function with attributes, but a module's must not be copied.
         is_function = isinstance(fn, types.FunctionType) and not hasattr(fn, "report")
@@ -148,7 +137,7 @@ def _warn_of_no_effect(jaxpr: Any, left: tuple[Finding, ...]) -> None:
         )
     else:
         message = "fuse found no batch norm, and has no effect."
-    warnings.warn(message, stacklevel=3)
+    warnings.warn(message, stacklevel=4)
 
 
 def _is_differentiated(jaxpr: Any) -> bool:
@@ -158,12 +147,3 @@ def _is_differentiated(jaxpr: Any) -> bool:
         or any(map(_is_differentiated, _compat.bodies(eqn)))
         for eqn in jaxpr.eqns
     )
-
-
-def _mesh_of(arguments: Any) -> Any:
-    """A sharding that names the mesh of the arguments, since types leave an Auto mesh out."""
-    for leaf in jax.tree.leaves(arguments):
-        sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-        if isinstance(sharding, NamedSharding) and sharding.mesh.size > 1:
-            return NamedSharding(sharding.mesh.abstract_mesh, jax.P())
-    return None

@@ -1,7 +1,15 @@
-"""What `fuse` did with each batch norm."""
+"""What `fuse` did with each batch norm, and a summary of that."""
 
+import collections
 import dataclasses
 import textwrap
+from collections.abc import Iterator, Sequence
+
+from jax_cudnn_bn._fuse import remedies
+
+_WIDTH = 100
+# For each of the summary's two parts.
+_MOST_LINES = 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,12 +41,17 @@ class FusedCall:
         """Whether a kernel runs every pass, rather than XLA."""
         return bool(self.passes) and all(backend != "xla" for _, backend in self.passes)
 
+    @property
+    def remedy(self) -> str | None:
+        """What would let `fuse` do more, if anything would."""
+        return remedies.for_reasons(self.reason or "", *self.notes)
+
     def within(self, scope: str) -> "FusedCall":
         return dataclasses.replace(self, name="/".join(filter(None, [scope, self.name])))
 
     def __str__(self) -> str:
         taken = [*self.before, "norm", *self.absorbed] if self.before else self.absorbed
-        outcome = f"fused {' + '.join(taken)}" if taken else "left"
+        outcome = f"merged {' + '.join(taken)}" if taken else "left"
         reason = self.reason or (None if taken else "it has its activation already")
         if reason:
             outcome += f"; then {reason}" if taken else f": {reason}"
@@ -50,9 +63,17 @@ class FusedCall:
 
 @dataclasses.dataclass(frozen=True)
 class FusionReport:
-    """Every batch norm that `fuse` found, in the order of the program."""
+    """It prints as a summary, with like norms in groups.
+
+    Attributes:
+      calls: every batch norm that was found, in the order of the program.
+      platform: the one that the report is for.
+      unbound_axes: the names that the function uses and does not bind. Each counts as of size 1.
+    """
 
     calls: tuple[FusedCall, ...]
+    platform: str
+    unbound_axes: tuple[str, ...] = ()
 
     @property
     def fused(self) -> tuple[FusedCall, ...]:
@@ -65,7 +86,46 @@ class FusionReport:
 
     def __str__(self) -> str:
         on_kernels = sum(call.runs_on_kernels for call in self.calls)
-        header = f"{on_kernels} of {len(self.calls)} batch norms run on fused kernels"
+        lines = [f"{on_kernels} of {len(self.calls)} batch norms run on kernels"]
         if folded := sum("fold" in call.before for call in self.calls):
-            header += f", and {folded} are folded into their layers"
-        return "\n".join([header, *(textwrap.indent(str(call), "  ") for call in self.calls)])
+            lines[0] += f", and {folded} folded into their layers"
+        for name in self.unbound_axes:
+            lines.append(f"The axis {name!r} counts as of size 1. For real sizes, include its map.")
+        lines += _part("Left", [c for c in self.calls if not _is_taken(c)], explains=True)
+        lines += _part("Taken", [c for c in self.calls if _is_taken(c)], explains=False)
+        return "\n".join(lines)
+
+
+def _is_taken(call: FusedCall) -> bool:
+    return (call.runs_on_kernels or "fold" in call.before) and not call.remedy
+
+
+def _part(title: str, calls: Sequence[FusedCall], explains: bool) -> list[str]:
+    groups = collections.defaultdict(list)
+    for call in calls:
+        work = " + ".join([*call.before, "norm", *call.absorbed])
+        groups[f"{work}, {_place(call)}", *(_explanation(call) if explains else ())].append(call)
+    lines, shown = list[str](), 0
+    ordered = sorted(groups.items(), key=lambda pair: (not pair[1][0].remedy, -len(pair[1])))
+    for (kind, *details), like in ordered:
+        if len(lines) >= _MOST_LINES:
+            lines.append(f"  and {len(calls) - shown} more, which `.calls` lists")
+            break
+        name = like[0].name or like[0].source
+        example = f"{'' if len(like) == 1 else 'such as '}{name} {list(like[0].shape)}"
+        lines.append(f"  {len(like)} × {kind}: {example}")
+        for text in details:
+            lines += textwrap.wrap(text, _WIDTH, initial_indent=" " * 6, subsequent_indent=" " * 8)
+        shown += len(like)
+    return [f"{title}:", *lines] if lines else []
+
+
+def _place(call: FusedCall) -> str:
+    backends = " and ".join(dict.fromkeys(backend for _, backend in call.passes))
+    return f"on {backends}" if backends else "on xla"
+
+
+def _explanation(call: FusedCall) -> Iterator[str]:
+    yield from filter(None, [call.reason, *call.notes])
+    if call.remedy:
+        yield f"Remedy: {call.remedy}."

@@ -50,6 +50,7 @@ _OUTPUT_CAST: Patterns = (("cast", casts.absorb_output),)
 # These depend on who reads y, and so wait until every norm has had the others.
 _BY_READERS: Patterns = (
     ("readers", readers.describe),
+    ("explicit pad", padding.merge_explicit),
     ("padding", padding.spare_copies),
     ("upsampling", upsampling.as_product),
     ("max pool", max_pool.keep_positions),

@@ -1,10 +1,10 @@
 """Turns a call of the user's function into a jaxpr, and a graph back into its result."""
 
 import collections
+import contextvars
 import dataclasses
 import numbers
 from collections.abc import Callable, Sequence
-from itertools import count
 from typing import Any
 
 import jax
@@ -13,12 +13,14 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
-from jax_cudnn_bn import _compat
+from jax_cudnn_bn import _compat, config
 from jax_cudnn_bn._fuse import escapes
 from jax_cudnn_bn._fuse.graph import Atom, Graph, variables
 from jax_cudnn_bn._primitives import frozen
 
 _COMPUTED = object()
+# The innermost trace of ours, with the settings that it began under.
+_enclosing = contextvars.ContextVar[Any]("enclosing", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,24 +69,24 @@ class Traced:
         return self.tree.unflatten(next(results) if v is _COMPUTED else v for v in self.leaves)
 
 
-def trace(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], takes_types: bool = False
-) -> Traced:
-    """The arguments are closed over, so JAX itself tells traced values from static ones.
+def is_enclosed() -> bool:
+    """Whether `trace` is recording this code, with no transformation or new setting between."""
+    return _enclosing.get() == (_compat.current_trace(), config.current())
 
-    With `takes_types`, each `jax.ShapeDtypeStruct` among them becomes an input of the jaxpr.
-    """
-    given, structure = jax.tree.flatten((fn, args, kwargs) if takes_types else ())
-    types = {i: leaf for i, leaf in enumerate(given) if isinstance(leaf, jax.ShapeDtypeStruct)}
+
+def trace(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traced:
+    """The arguments are closed over, so JAX itself tells traced values from static ones."""
     tree: Any = None
     static: list[Any] = []
     escaped: list[tuple[Any, escapes.Slot]] = []
 
-    def call(inputs: dict[int, jax.Array]) -> list[Any]:
-        nonlocal tree, fn, args, kwargs
-        if takes_types:
-            fn, args, kwargs = jax.tree.unflatten(structure, map(inputs.get, count(), given))
-        leaves, tree = jax.tree.flatten(fn(*args, **kwargs))
+    def call() -> list[Any]:
+        nonlocal tree
+        token = _enclosing.set((_compat.current_trace(), config.current()))
+        try:
+            leaves, tree = jax.tree.flatten(fn(*args, **kwargs))
+        finally:
+            _enclosing.reset(token)
         static.extend(_COMPUTED if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves)
         escaped.extend(escapes.find(_compat.current_trace(), (fn, args, kwargs, static)))
         computed = [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
@@ -92,14 +94,14 @@ def trace(
 
     try:
         with frozen.keeps_primitive(True):
-            traced = jax.make_jaxpr(call)(types)
+            traced = jax.make_jaxpr(call)()
     except Exception as error:
         # Matched by name, because Flax is optional.
         if type(error).__name__ != "TraceContextError":
             raise
         raise TypeError(
-            "fuse needs a pure function, but this one mutates an NNX module. Use "
-            "jax_cudnn_bn.nnx.fuse, and pass the module to the function as an argument."
+            "fuse needs a pure function, but this one mutates an NNX module. Fuse the module "
+            "itself, or use jax_cudnn_bn.nnx.fuse and pass the module as an argument."
         ) from error
     return Traced(traced.jaxpr, traced.consts, tree, static, escaped)
 

@@ -46,6 +46,20 @@ class Result(NamedTuple):
     sources: tuple[Atom, ...] = ()
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Measurement:
+    """The call for a batch's statistics, where other code stands between them and the norm."""
+
+    place: JaxprEqn
+    problem: Problem
+    operands: dict[str, Operand]
+    results: dict[Var, Result]
+    run: Run
+
+    def definition(self) -> Node:
+        return _definition(self, self.results, measurement=self)
+
+
 @dataclasses.dataclass(eq=False)
 class Unit:
     """Patterns change this description, never the graph.
@@ -56,6 +70,7 @@ class Unit:
       tail: from the call's y to the value that it now defines.
       results: the other values that it defines.
       run: computes them. A pattern may wrap it.
+      measurement: where its given statistics come from, if from its own x.
       twin: a second y, for all its readers but the first.
       taken: the nodes whose work it now does.
       beside: other definitions that come with it.
@@ -73,6 +88,7 @@ class Unit:
     tail: Path
     results: dict[Var, Result]
     run: Run
+    measurement: Measurement | None = None
     twin: Var | None = None
     taken: list[Node] = dataclasses.field(default_factory=list)
     beside: list[Node] = dataclasses.field(default_factory=list)
@@ -147,20 +163,21 @@ class Unit:
             self.set_norm(dtype=final)
 
     def definition(self) -> Node:
-        operands, call, run = dict(self.operands), self.problem.call, self.run
-        results = {self.y: Result("y", self.tail.follow)} | self.results
-        parts: list[Operand | Result] = [*operands.values(), *results.values()]
-        inputs = [atom for part in parts for atom in part.sources]
+        return _definition(self, {self.y: Result("y", self.tail.follow)} | self.results, unit=self)
 
-        def compute(*values: jax.Array) -> list[jax.Array]:
-            given = iter(values)
-            arrays = {n: o.make(*(next(given) for _ in o.sources)) for n, o in operands.items()}
-            found = run(arrays, call)
-            return [
-                r.make(found[r.name], *(next(given) for _ in r.sources)) for r in results.values()
-            ]
 
-        return draft.definition(self.place, inputs, list(results), compute, unit=self)
+def _definition(owner: Unit | Measurement, results: dict[Var, Result], **notes: Any) -> Node:
+    operands, call, run = dict(owner.operands), owner.problem.call, owner.run
+    parts: list[Operand | Result] = [*operands.values(), *results.values()]
+    inputs = [atom for part in parts for atom in part.sources]
+
+    def compute(*values: jax.Array) -> list[jax.Array]:
+        given = iter(values)
+        arrays = {n: o.make(*(next(given) for _ in o.sources)) for n, o in operands.items()}
+        found = run(arrays, call)
+        return [r.make(found[r.name], *(next(given) for _ in r.sources)) for r in results.values()]
+
+    return draft.definition(owner.place, inputs, list(results), compute, **notes)
 
 
 def bind(primitive: stages.StagePrimitive, arrays: Arrays, call: Call) -> Arrays:

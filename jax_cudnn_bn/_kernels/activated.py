@@ -7,13 +7,22 @@ from jax_cudnn_bn._kernels.family import Site
 from jax_cudnn_bn._kernels.norm import NormKernels
 from jax_cudnn_bn._ops.activated import Activated
 from jax_cudnn_bn._ops.call import Stage
-from jax_cudnn_bn._ops.operands import Arrays, only, result_names
+from jax_cudnn_bn._ops.operands import SUMS, Arrays, only, result_names
 from jax_cudnn_bn._ops.problem import Problem
+
+# Beside x and the input's bias.
+_OPERANDS = {
+    "forward": ("scale", "bias"),
+    "moments": (),
+    "normalise": ("scale", "bias", "mean", "var"),
+    "backward": ("scale", "mean", "var", "dy", "count"),
+    "gradient_sums": ("scale", "mean", "var", "dy"),
+    "input_gradient": ("scale", "mean", "var", "dy", "count", *SUMS),
+}
 
 
 class ActivatedKernels(NormKernels):
     source = Activated
-    stages = ("forward", "backward")
 
     def refusal(self, stage: Stage, problem: Problem, site: Site) -> str | None:
         norm = problem.norm
@@ -27,13 +36,15 @@ class ActivatedKernels(NormKernels):
 
     def objection(self, stage: Stage, problem: Problem, site: Site) -> str | None:
         if problem.settings.implementation == "auto" and super().objection(stage, problem, site):
-            return "the norm does not run as one kernel of ours"
+            return "XLA runs a part of the norm, and fuses the activation with that"
         return None
 
     def run(self, stage: Stage, problem: Problem, arrays: Arrays) -> Arrays:
-        more = ("bias",) if stage == "forward" else ("mean", "var", "dy", "count")
-        given = only(arrays, "x", "input_bias", "scale", *more)
-        return self._call(stage, problem, given, result_names(stage, problem))
+        given = only(arrays, "x", "input_bias", *_OPERANDS[stage])
+        if stage != "input_gradient":
+            return self._call(stage, problem, given, result_names(stage, problem))
+        dx = self._call(stage, problem, given, ("dx",))["dx"]
+        return {"dx": dx, "dinput_bias": dx.sum(problem.reduced_axes, problem.stats_dtype)}
 
     def _target(self, stage: Stage, problem: Problem, buffers: Any) -> tuple[str, dict[str, Any]]:
         assert isinstance(problem.source, Activated)

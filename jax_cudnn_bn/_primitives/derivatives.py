@@ -77,12 +77,16 @@ def _through_given_statistics(arrays: Arrays, call: Call) -> Arrays:
     problem = Problem.of(call, arrays)
     rstd = norm.inverse_deviation(problem, arrays["var"])
     slope = arrays["scale"] * rstd
-    dx = arrays["dx"] if call.layer else norm.direct_term(problem, arrays).astype(problem.dtype)
-    return {
-        "dx": dx,
-        "dmean": -slope * arrays["dbias"],
-        "dvar": -0.5 * slope * rstd * arrays["dscale"],
-    }
+    found = {"dmean": -slope * arrays["dbias"], "dvar": -0.5 * slope * rstd * arrays["dscale"]}
+    if call.layer:
+        return found
+
+    def normalised_tensor(given: Arrays) -> jax.Array:
+        return call.source(problem, given["x"], given) if call.source else given["x"]
+
+    z, pullback = jax.vjp(normalised_tensor, only(arrays, "x", *call.parameters))
+    direct = norm.direct_term(problem.without_source(), arrays | {"x": z}).astype(z.dtype)
+    return found | {f"d{name}": array for name, array in pullback(direct)[0].items()}
 
 
 def _tangents_of(function: Callable[[Arrays], Arrays], arrays: Arrays, tangents: Arrays) -> Arrays:

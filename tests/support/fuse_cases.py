@@ -53,3 +53,8 @@ def check(function, expected, *args, tolerance=2e-5):
     wanted = jax.jit(with_gradients(function))(*args)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.device_get(wanted)))
     assert_same(actual, wanted, tolerance)
+
+
+def count_fused(function, *args):
+    """How many batch norms are calls of ours in the function's program."""
+    return len(traced_calls(function, *args))

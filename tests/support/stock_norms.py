@@ -107,6 +107,34 @@ def _renormalised(x, scale, bias, mean, var):
     return (x - mean) * (r * scale / deviation) + (d * scale + bias)
 
 
+def renormalised_after_warm_up(x, scale, bias, mean, var, steps=9):
+    """The correction goes into the statistics, and a count of steps switches it on."""
+    r = jnp.clip(lax.stop_gradient(jnp.sqrt(var + EPSILON) / 1.5), 0.8, 1.2)
+    d = jnp.clip(lax.stop_gradient(mean / 1.5), -0.2, 0.2)
+    on = jnp.greater_equal(steps, 5).astype(jnp.float32)
+    corrected = mean - d * jnp.sqrt(var + EPSILON) / r, var / r**2
+    blended = (on * new + (1 - on) * old for new, old in zip(corrected, (mean, var), strict=True))
+    return _apply(x, scale, bias, *blended)
+
+
+def weighted_moments(x, weights, axis_name=None):
+    def total(values):
+        return lax.psum(values.sum(_axes(x)), axis_name or ())
+
+    count = jnp.maximum(total(jnp.ones_like(x) * weights), 1.0)
+    mean = total(x * weights) / count
+    return mean, total((x - mean) * (x - mean) * weights) / count
+
+
+def _weighted(weights):
+    return _by_hand(_apply, lambda x, axis_name: weighted_moments(x, weights(x), axis_name))
+
+
+def _shared_by_two(x, scale, bias, axis_name=None):
+    members = jnp.stack([scale, jnp.cos(scale)])
+    return jax.vmap(lambda scale: _linen()(x, scale, bias, axis_name))(members).sum(0)
+
+
 def _changed(change):
     return _by_hand(_apply, lambda x, axis_name: change(*_moments(x, axis_name)))
 
@@ -143,6 +171,12 @@ ALTERED = {
     "floor on the variance": _changed(lambda mean, var: (mean, jnp.maximum(var, 2.9))),
     "reversed channels": _changed(lambda mean, var: (mean[::-1], var)),
     "renormalised": _by_hand(_renormalised),
+    "renormalised after a warm-up": _by_hand(renormalised_after_warm_up),
+    "times a mask": _weighted(_some_positions),
+    "times one less a padding": _weighted(lambda x: 1.0 - (~_some_positions(x)).astype(x.dtype)),
+    "times weights": _weighted(lambda x: 0.25 + 1.5 * _some_positions(x)),
+    "weighted by itself": _weighted(jax.nn.sigmoid),
+    "shared by two": _shared_by_two,
     "masked": _linen(_some_positions),
     "masked, two passes": _linen(_some_positions, use_fast_variance=False),
     "small term": _flattened_channel(_by_hand(_with_small_term)),

@@ -27,8 +27,10 @@ void LoadKernels() {
           LoadKernel(KernelFor<BackwardBuffers>(type, access, general), device);
         }
       }
-      LoadKernel(ActivationFirstKernel<ForwardBuffers>(type), device);
-      LoadKernel(ActivationFirstKernel<BackwardBuffers>(type), device);
+      for (const Phases phases : {Phases::kBoth, Phases::kReduce, Phases::kApply}) {
+        LoadKernel(ActivationFirstKernel<ForwardBuffers>(type, phases), device);
+        LoadKernel(ActivationFirstKernel<BackwardBuffers>(type, phases), device);
+      }
     }
     LoadTinyKernels(device);
   });

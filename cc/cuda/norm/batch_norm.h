@@ -11,7 +11,7 @@ namespace bn::cuda {
 // It needs the last dimension that is longer than one to be a multiple of 8, and so do wide
 // tensors, which also exclude a mask. A branch has a word for each row, and needs such
 // channels-last data. So does an input bias, which puts the activation before the norm: it is then
-// that of x + input_bias, both phases run, and there is no other optional buffer.
+// that of x + input_bias, and there is no other optional buffer.
 struct ForwardBuffers {
   const void* x;
   const uint8_t* mask;  // Optional.
@@ -49,7 +49,7 @@ struct BackwardBuffers {
   void* dx;
   const BranchWord* branch;  // Optional.
   const float* input_bias;   // Optional.
-  float* dinput_bias;
+  float* dinput_bias;        // Only when both phases run.
 };
 
 // Loads the kernels onto the current device, once. Loading can wait for the device to go idle,

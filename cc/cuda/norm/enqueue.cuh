@@ -50,7 +50,7 @@ void Enqueue(const Problem& problem, const Buffers& buffers, Workspace workspace
   LoadKernels();
   const bool general =
       problem.activation.index >= BasicActivations::kSize || buffers.branch || problem.wide.any();
-  Launch(buffers.input_bias ? ActivationFirstKernel<Buffers>(problem.type)
+  Launch(buffers.input_bias ? ActivationFirstKernel<Buffers>(problem.type, problem.phases)
                             : KernelFor<Buffers>(problem.type, plan.tiling.access, general),
          {problem, buffers, workspace.data, plan.tiling, plan.staging}, plan.grid(), stream);
 }

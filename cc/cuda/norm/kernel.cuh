@@ -26,10 +26,10 @@ template <>
 Kernel<BackwardBuffers> KernelFor(DataType type, Access access, bool general);
 
 template <typename Buffers>
-Kernel<Buffers> ActivationFirstKernel(DataType type);
+Kernel<Buffers> ActivationFirstKernel(DataType type, Phases phases);
 template <>
-Kernel<ForwardBuffers> ActivationFirstKernel(DataType type);
+Kernel<ForwardBuffers> ActivationFirstKernel(DataType type, Phases phases);
 template <>
-Kernel<BackwardBuffers> ActivationFirstKernel(DataType type);
+Kernel<BackwardBuffers> ActivationFirstKernel(DataType type, Phases phases);
 
 }  // namespace bn::cuda

@@ -100,7 +100,8 @@ double RoundTime(const Work& work, const Plan& plan, double warps) {
   const double in_block = kRound + kRoundPerWarp[static_cast<int>(work.direction)] * warps;
   if (work.phases == Phases::kApply) return kRoundWithoutReductionFactor * in_block;
   // An input bias's gradient takes a reduction of its own.
-  const int reductions = 1 + (work.activates_first && !IsForward(work));
+  const int reductions =
+      1 + (work.activates_first && !IsForward(work) && work.phases == Phases::kBoth);
   if (!plan.cooperative) return reductions * in_block;
   const int messages = tiling.team_size * tiling.merged_channels.value();
   return reductions *

@@ -1,9 +1,10 @@
-"""A strided convolution that reads y is spared the padded copies that XLA would make for it."""
+"""A convolution that reads y is spared the padded copies that would be made for it."""
 
 import functools
 from numbers import Integral
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
@@ -15,11 +16,38 @@ from jax_cudnn_bn._fuse.nvidia import Form, Operation
 from jax_cudnn_bn._fuse.unit import Unit
 
 
+def merge_explicit(context: Context, unit: Unit) -> None:
+    """A pad with zeros becomes the padding of the convolution that alone reads it."""
+    graph, y = context.graph, matching.after(context.graph, unit).end
+    pad = graph.only_reader(y)
+    if pad is None or pad.eqn.primitive is not primitives.pad_p or pad.eqn.invars[0] is not y:
+        return
+    node = graph.only_reader(pad.result)
+    if not node or not _is_plain(node) or not context.is_free(pad, node):
+        return
+    (x, weights), params, edges = node.eqn.invars, node.eqn.params, pad.eqn.params["padding_config"]
+    batch, features, *spatial = params["dimension_numbers"].lhs_spec
+    is_border = all(
+        isinstance(n, int | np.integer) and n >= 0 for edge in edges for n in edge
+    ) and not any([*edges[batch], *edges[features], *(inner for *_, inner in edges)])
+    if x is not pad.result or not is_border or matching.constant(graph, pad.eqn.invars[1]) != 0:
+        return
+    own = zip(params["padding"], spatial, strict=True)
+    padding = tuple((low + edges[a][0], high + edges[a][1]) for (low, high), a in own)
+    unit.beside.append(Node(node.eqn.replace([y, weights], params=params | {"padding": padding})))
+    unit.taken += [pad, node]
+    unit.notes.append("the pad after it has moved into the next convolution")
+    is_even = all(low == high for low, high in padding) or context.scope.xla_fuses_convolutions
+    if is_even and not unit.problem.layer:
+        unit.problem = unit.problem.with_surroundings(reader="memory")
+
+
 def spare_copies(context: Context, unit: Unit) -> None:
     # Both forms multiply more values by zero, which would not hide a NaN. Without a residual or a
     # branch, a NaN fills its whole channel anyway.
     problem, y = unit.problem, matching.after(context.graph, unit).end
-    node = context.graph.only_reader(y)
+    merged = next((node for node in unit.beside if _is_plain(node)), None)
+    node = merged or context.graph.only_reader(y)
     if problem.norm.frozen or problem.norm.has_residual or problem.branch_shape or problem.layer:
         return
     if (

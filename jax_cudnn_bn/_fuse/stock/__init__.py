@@ -9,6 +9,6 @@ An unknown operation stays a symbol, so it can prevent a match but never cause o
 """
 
 from jax_cudnn_bn._fuse.stock.normalisation import ROOTS
-from jax_cudnn_bn._fuse.stock.units import OTHER_STATISTICS, find_norms
+from jax_cudnn_bn._fuse.stock.units import REASONS_TO_LEAVE, find_norms, shape_normalised_by
 
-__all__ = ["OTHER_STATISTICS", "ROOTS", "find_norms"]
+__all__ = ["REASONS_TO_LEAVE", "ROOTS", "find_norms", "shape_normalised_by"]

@@ -17,7 +17,7 @@ _MOST_VALUES = 64
 def is_frozen(graph: Graph, found: Normalisation) -> bool:
     """Whether the mean and variance are stored, one of each per channel, and not computed."""
     means = found.mean.symbols
-    if found.var.size == found.x.size or not type_of(found.var.value).ndim or not means:
+    if found.x.axes <= found.channels or not type_of(found.var.value).ndim or not means:
         return False
     if frozenset().union(*(element.axes for element in means)) != found.channels:
         return False

@@ -48,6 +48,11 @@ class Normalisation:
         return self.var.axes
 
     @property
+    def shares_x(self) -> bool:
+        """Whether x is repeated along an axis of the parameters, as under an ensemble's `vmap`."""
+        return self.x.axes != Element.each(self.y).axes
+
+    @property
     def channel_axes(self) -> tuple[int, ...]:
         """A single channel lies on the last axis of size 1."""
         single = [axis for axis, size in enumerate(type_of(self.y).shape) if size == 1][-1:]
@@ -83,7 +88,7 @@ def candidates(graph: Graph, root: Node) -> Iterator[list[Normalisation]]:
         return
     for product, operand in _products(graph, root):
         ends = list(_ends(graph, product))
-        for tensor in _tensors(graph, operand):
+        for tensor in _tensors(graph, operand, type_of(root.result).size):
             found = (_match(_Affine(graph, tensor, root), last) for last in reversed(ends))
             if matches := [match for match in found if match]:
                 yield matches
@@ -125,13 +130,16 @@ def _products(graph: Graph, root: Node) -> Iterator[tuple[Node, Var]]:
                 values.append(node.result)
 
 
-def _tensors(graph: Graph, value: Var) -> Iterator[Element]:
-    """A value, and those as large that simple arithmetic makes it from, the nearest first."""
+def _tensors(graph: Graph, value: Var, channels: int) -> Iterator[Element]:
+    """A value, and those that simple arithmetic makes it from, the nearest first."""
     found = [elements.source(graph, Element.each(value))] if _is_plain(value) else []
     for element in found:
-        if element.size != found[0].size or not isinstance(element.value, Var):
+        is_whole = element.size == found[0].size
+        if not isinstance(element.value, Var) or not (is_whole or element.size > channels):
             continue
         yield element
+        if not is_whole:  # An ensemble's members share it.
+            continue
         node = graph.producer(element.value)
         if node and (node.name in _ARITHMETIC or views.is_cast(node)) and len(found) < _MOST_NODES:
             operands = (Element.at(operand, element.index) for operand in node.eqn.invars)
@@ -154,11 +162,13 @@ def _match(algebra: _Affine, last: Node) -> Normalisation | None:
     polynomial = algebra.of(y)
     roots = [symbol for symbol in polynomial.symbols if isinstance(symbol, _InverseRoot)]
     xs = [s for s in polynomial.symbols if isinstance(s, Element) and s.value is algebra.x.value]
-    if len(roots) != 1 or len(xs) != 1 or xs[0].axes != y.axes or not _is_plain(xs[0].value):
+    if len(roots) != 1 or len(xs) != 1 or not _is_plain(xs[0].value):
         return None
     (root,), (x,) = roots, xs
     var, epsilon = _without_epsilon(algebra.graph, root.operand)
-    if not all(symbol.axes <= var.axes for symbol in polynomial.symbols if symbol not in (root, x)):
+    per_channel = var.axes | (y.axes - x.axes)
+    others = (symbol for symbol in polynomial.symbols if symbol not in (root, x))
+    if not all(symbol.axes <= per_channel for symbol in others) or per_channel > var.axes >= x.axes:
         return None
 
     by_degree: dict[tuple[int, int], list] = {}

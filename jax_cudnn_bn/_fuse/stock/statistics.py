@@ -79,13 +79,14 @@ class Statistics(Algebra):
 
     Attributes:
       spans_examples: whether x is summed over a leading or a named axis.
+      is_weighted: whether x's squares are summed over each channel, times something else.
     """
 
     def __init__(self, graph: Graph, found: Normalisation) -> None:
         super().__init__(graph, found.x)
-        self.spans_examples = False
+        self.spans_examples = self.is_weighted = False
         self._found = found
-        self._rows = found.x.size // found.var.size
+        self._rows = math.prod(axis.size for axis in found.x.axes - found.channels)
         # A reciprocal of the count has been rounded.
         is_double = type_of(self.x.value).dtype == np.float64
         self._tolerance = 4 * float(np.finfo(np.float64 if is_double else np.float32).eps)
@@ -212,6 +213,9 @@ class Statistics(Algebra):
         bits = [symbol for symbol in total.factors if isinstance(symbol, _Bit)]
         others = total.factors.without(*bits)
         share = math.prod(axis.size for axis in total.summed) / self._rows
+        is_squared = any(self._is_of_x(s) and power == 2 for s, power in others.items())
+        multiplies = len(others) > 1 or not all(bit.selects for bit in bits)
+        self.is_weighted |= is_squared and multiplies and share == 1
         if len(bits) > 1 or len(others) > 1:
             return None
         count = _count(bits[0].mask) if bits else Polynomial.constant(self._rows)

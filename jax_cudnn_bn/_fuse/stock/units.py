@@ -1,14 +1,16 @@
 """Describes each normalisation, and its statistics, as calls of our primitives."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from jax_cudnn_bn import _compat
-from jax_cudnn_bn._fuse import draft, views
+from jax_cudnn_bn import _compat, config
+from jax_cudnn_bn._fuse import views
 from jax_cudnn_bn._fuse.draft import Draft
 from jax_cudnn_bn._fuse.findings import Finding
 from jax_cudnn_bn._fuse.graph import Graph, Node, type_of
@@ -17,18 +19,22 @@ from jax_cudnn_bn._fuse.stock.elements import Element
 from jax_cudnn_bn._fuse.stock.normalisation import ROOTS, Normalisation
 from jax_cudnn_bn._fuse.stock.polynomial import Polynomial
 from jax_cudnn_bn._fuse.stock.statistics import Sample, Statistics
-from jax_cudnn_bn._fuse.unit import Operand, Result, Unit, bind
+from jax_cudnn_bn._fuse.unit import Measurement, Operand, Result, Unit, bind, unit_at
 from jax_cudnn_bn._fuse.views import Move, Path
 from jax_cudnn_bn._ops.call import Call, Norm, Surroundings
 from jax_cudnn_bn._ops.operands import Arrays, only
 from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._primitives import placement, stages
-from jax_cudnn_bn.config import Settings
 
-OTHER_STATISTICS = "its statistics are not simply the mean and biased variance of its input"
+_OTHER_STATISTICS = "its statistics are not simply the mean and biased variance of its input"
+_SHARED_INPUT = (
+    "several sets of parameters share its input, whose statistics XLA computes just once"
+)
+REASONS_TO_LEAVE = (_OTHER_STATISTICS, _SHARED_INPUT)
+_WEIGHTED = "XLA computes its weighted statistics"
 
 
-def find_norms(graph: Graph, settings: Settings) -> tuple[list[Node], list[Finding]]:
+def find_norms(graph: Graph, settings: config.Settings) -> tuple[list[Node], list[Finding]]:
     """The definitions that take the place of norms, and the batch norms that must stay."""
     found, definitions, left = Draft(graph), [], []
     for root in graph.nodes:
@@ -43,21 +49,41 @@ def find_norms(graph: Graph, settings: Settings) -> tuple[list[Node], list[Findi
     return definitions, left
 
 
-def _at_root(found: Draft, root: Node, settings: Settings) -> Iterable[Node | Finding]:
+def shape_normalised_by(graph: Graph, node: Node) -> tuple[int, ...] | None:
+    """If the node is a batch norm's root, even in a program that has been differentiated."""
+    if node.eqn.primitive in ROOTS:
+        for outcome in _at_root(Draft(graph), node, config.current()):
+            if isinstance(outcome, Finding):
+                return outcome.entry.shape
+            if unit := unit_at(outcome):
+                return unit.problem.shape
+    return None
+
+
+def _at_root(found: Draft, root: Node, settings: config.Settings) -> Iterable[Node | Finding]:
     graph, left = found.graph, None
     for matches in normalisation.candidates(graph, root):
+        matches = [match for match in matches if not match.shares_x] or matches
         longest = matches[0]
         if not longest.channel_axes:
             continue
-        if kinds.is_frozen(graph, longest):
+        is_frozen, shape = kinds.is_frozen(graph, longest), type_of(longest.y).shape
+        if is_frozen and not longest.shares_x:
             yield _Norm(graph, longest, settings).by_given(frozen=True)
             return
         statistics = Statistics(graph, longest)
         sample = statistics.sample()
-        if not kinds.is_training(graph, longest, statistics, sample):
+        if not (is_frozen or kinds.is_training(graph, longest, statistics, sample)):
             continue
+        if longest.shares_x:
+            left = left or Finding.left(root.eqn, shape, _SHARED_INPUT)
+            continue
+        if sample is None and statistics.is_weighted:
+            # The kernels' masks hold only 0 and 1, and a float's values are not known yet.
+            yield _Norm(graph, longest, settings).by_given(notes=[_WEIGHTED])
+            return
         if sample is None:
-            left = left or longest
+            left = left or Finding.left(root.eqn, shape, _OTHER_STATISTICS)
             continue
         # Under a mask our training call would hide a NaN that the original passes on.
         for match in matches if sample.mask is None else ():
@@ -66,14 +92,18 @@ def _at_root(found: Draft, root: Node, settings: Settings) -> Iterable[Node | Fi
                 if not found.needs(node.eqn.invars, node.eqn.outvars):
                     yield node
                     return
-        moments = _Norm(graph, longest, settings).moments(statistics, sample)
-        if not found.needs(moments.eqn.invars, moments.eqn.outvars):
+        measurement = _Norm(graph, longest, settings).measurement(statistics, sample)
+        moments = measurement.definition()
+        is_measured = not found.needs(moments.eqn.invars, moments.eqn.outvars)
+        if is_measured:
             yield moments
         if rest := normalisation.in_terms_of(graph, root, longest, set(moments.eqn.outvars)):
-            yield _Norm(graph, rest, settings).by_given(frozen=False)
+            yield _Norm(graph, rest, settings).by_given(
+                measurement=measurement if is_measured else None
+            )
         return
     if left:
-        yield Finding.left(root.eqn, type_of(left.y).shape, OTHER_STATISTICS)
+        yield left
 
 
 def _varies_like_x(found: Normalisation) -> bool:
@@ -84,7 +114,7 @@ def _varies_like_x(found: Normalisation) -> bool:
 
 
 class _Norm:
-    def __init__(self, graph: Graph, found: Normalisation, settings: Settings) -> None:
+    def __init__(self, graph: Graph, found: Normalisation, settings: config.Settings) -> None:
         reader = graph.only_reader(found.y)
         self._found, self._y = found, reader.result if reader and views.is_cast(reader) else found.y
         y = type_of(self._y)
@@ -95,29 +125,39 @@ class _Norm:
 
     def by_own(self, statistics: Statistics, sample: Sample) -> Node:
         problem = self._problem.with_norm(replicas=sample.replicas)
-        return self._unit(stages.training, problem, self._statistics(statistics, sample))
-
-    def by_given(self, frozen: bool) -> Node:
         return self._unit(
-            stages.inference, self._problem.with_norm(frozen=frozen), {}, "mean", "var"
-        )
+            stages.training, problem, self._statistics(statistics, sample)
+        ).definition()
 
-    def moments(self, statistics: Statistics, sample: Sample) -> Node:
-        call = self._problem.with_norm(replicas=sample.replicas).bare(self._problem.dtype).call
-        given = only({"x": self._found.x, "mask": sample.mask}, "x", "mask")
-        results = self._statistics(statistics, sample)
+    def by_given(self, frozen: bool = False, **fields: Any) -> Node:
+        problem = self._problem.with_norm(frozen=frozen)
+        unit = self._unit(stages.inference, problem, {}, "mean", "var")
+        return dataclasses.replace(unit, **fields).definition()
 
-        def compute(*values: jax.Array) -> list[jax.Array]:
-            pairs = zip(given.items(), values, strict=True)
-            arrays = {name: element.gather(value, self._x.ndim) for (name, element), value in pairs}
+    def measurement(self, statistics: Statistics, sample: Sample) -> Measurement:
+        problem = self._problem.with_norm(replicas=sample.replicas).bare(self._problem.dtype)
+        operands = {
+            name: Operand((element.value,), functools.partial(element.gather, rank=self._x.ndim))
+            for name, element in only(
+                {"x": self._found.x, "mask": sample.mask}, "x", "mask"
+            ).items()
+        }
+        if sample.mask:
+            sizes = {axis.position: axis.size for axis in sample.mask.axes}
+            problem = problem.replace(
+                mask_shape=tuple(sizes.get(a, 1) for a in range(self._x.ndim))
+            )
+
+        def run(arrays: Arrays, call: Call) -> Arrays:
             found = self._run(stages.OF_STAGE["moments"], arrays, call)
-            if "mask" in given:  # The original divides 0 by 0 where the mask leaves nothing.
-                spoilt = found["count"] / found["count"]
-                found = {name: found[name] * spoilt for name in ("mean", "var")}
-            return [make(found[name]) for name, make, _ in results.values()]
+            if "mask" not in arrays:
+                return found
+            # The original divides 0 by 0 where the mask leaves nothing.
+            spoilt = found["count"] / found["count"]
+            return {name: found[name] * spoilt for name in ("mean", "var")}
 
-        inputs = [element.value for element in given.values()]
-        return draft.definition(self._found.last.eqn, inputs, list(results), compute)
+        results = self._statistics(statistics, sample)
+        return Measurement(self._found.last.eqn, problem, operands, results, run)
 
     def _unit(
         self,
@@ -125,15 +165,13 @@ class _Norm:
         problem: Problem,
         results: dict[Var, Result],
         *more: str,
-    ) -> Node:
+    ) -> Unit:
         found, head = self._found, self._head()
         gather = functools.partial(found.x.gather, rank=self._x.ndim)
         operands = {"x": Operand((found.x.value,), head.follow if head else gather)}
         operands |= {name: self._vector(getattr(found, name)) for name in ("scale", "bias", *more)}
         run, tail = functools.partial(self._run, primitive), Path.at(self._y)
-        return Unit(
-            found.last.eqn, primitive, problem, operands, head, tail, results, run
-        ).definition()
+        return Unit(found.last.eqn, primitive, problem, operands, head, tail, results, run)
 
     def _run(self, primitive: stages.StagePrimitive, arrays: Arrays, call: Call) -> Arrays:
         return bind(primitive, arrays | {"x": placement.sharded_like(arrays["x"], self._x)}, call)

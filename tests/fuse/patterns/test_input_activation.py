@@ -11,6 +11,7 @@ from jax.nn import gelu, relu
 
 import jax_cudnn_bn as bn
 from jax_cudnn_bn._kernels.activated import ActivatedKernels
+from jax_cudnn_bn._kernels.family import SPLIT_STAGES
 from jax_cudnn_bn._ops.activated import Activated
 from jax_cudnn_bn._ops.call import Call, Norm
 from jax_cudnn_bn._ops.problem import Problem
@@ -24,13 +25,14 @@ from tests.support.comparison import (
     with_gradients,
 )
 from tests.support.gpu_compiler import Program
-from tests.support.harness import ACTIVATED
+from tests.support.harness import ACTIVATED, SPLIT_ACTIVATED
 from tests.support.kernel_cases import ACTIVATIONS, TOLERANCE, record_of, tolerance_of
 from tests.support.layer_cases import normal
+from tests.support.stock_norms import renormalised_after_warm_up
 from tests.support.transformations import TRANSFORMATIONS
 
 
-def check_kernels(shape, dtype, activation):
+def check_kernels(shape, dtype, activation, is_split=False):
     """`shape` is (groups, rows, channels)."""
     emulator.register()
     rng, dtype = np.random.default_rng(0), jnp.dtype(dtype)
@@ -44,25 +46,33 @@ def check_kernels(shape, dtype, activation):
     problem = Problem.of(Call(norm, source=Activated(record_of(activation))), arrays)
 
     def passes(arrays):
-        results = ActivatedKernels().run("forward", problem, arrays)
-        return results | ActivatedKernels().run("backward", problem, arrays | results)
+        results = {}
+        for stage in SPLIT_STAGES if is_split else ("forward", "backward"):
+            given = arrays | results
+            if stage == "input_gradient":
+                given |= {name: given[name] * given["scale"] for name in ("dscale", "dbias")}
+            results |= ActivatedKernels().run(stage, problem, given)
+        return results
 
     outcome = harness.run(passes, arrays)
-    assert outcome.launches == ACTIVATED
+    assert outcome.launches == (SPLIT_ACTIVATED if is_split else ACTIVATED)
     for group in range(shape[0]):
         own = {name: array[group] for name, array in arrays.items()}
         want = oracle.activated_norm(own, {"y": own["dy"]}, activation, epsilon=1e-3)
         # A sum errs by the size of its terms, which cancel.
         sizes = {"dinput_bias": np.linalg.norm(np.abs(want["dx"]).sum(0))}
         got = {name: array[group] for name, array in outcome.result.items()}
-        assert_matches(got, want, tolerance_of(got), sizes)
+        # Split, the bias's gradient is the sum of dx as it is stored.
+        like = got | {"dinput_bias": got["dx"]} if is_split else got
+        assert_matches(got, want, tolerance_of(like), sizes)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
 @pytest.mark.parametrize("shape", [(1, 700, 40), (3, 150, 200), (1, 5, 8)], ids=str)
-def test_the_kernels_match_float64(shape, activation):
+@pytest.mark.parametrize("is_split", [False, True], ids=["fused", "split"])
+def test_the_kernels_match_float64(shape, activation, is_split):
     turn = ACTIVATIONS.index(activation) + shape[1]
-    check_kernels(shape, list(TOLERANCE)[turn % 3], activation)
+    check_kernels(shape, list(TOLERANCE)[turn % 3], activation, is_split)
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu"])
@@ -78,13 +88,15 @@ def test_each_way_of_sharing_the_work(shape, dtype, blocks, shared_kib, mechanis
     with emulator.device(multiprocessors=blocks, shared_bytes=shared_kib << 10) as launches:
         check_kernels(shape, dtype, activation)
         forward, backward = launches()
+        check_kernels(shape, dtype, activation, is_split=True)
     assert mechanisms <= forward & backward
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "activation"), [("bfloat16", "relu"), ("float32", "silu")])
-def test_a_tensor_larger_than_the_chip(dtype, activation):
-    check_kernels((1, 100_003, 192), dtype, activation)
+@pytest.mark.parametrize("is_split", [False, True], ids=["fused", "split"])
+def test_a_tensor_larger_than_the_chip(dtype, activation, is_split):
+    check_kernels((1, 100_003, 192), dtype, activation, is_split)
 
 
 X = normal(0, (8, 40, 16))
@@ -146,6 +158,41 @@ def test_a_map_over_the_bias_alone_gives_each_member_its_statistics(kernels):
     outcome = harness.run(with_gradients(functools.partial(members, bn.fuse)), shifts)
     assert outcome.launches == ACTIVATED
     assert_same(outcome.result, with_gradients(functools.partial(members, lambda f: f))(shifts))
+
+
+def renormalised(x, parameters, axis_name=None, steps=9):
+    shift, scale, bias = parameters
+    z = relu(x + shift.astype(x.dtype)).astype(jnp.float32)
+    moments = z.mean((0, 1)), z.var((0, 1))
+    y = renormalised_after_warm_up(z, scale, bias, *moments, steps).astype(x.dtype)
+    return y @ normal(4, (16, 16), x.dtype)
+
+
+RENORMALISED = {name: 1 for name in SPLIT_ACTIVATED if "input_gradient" not in name}
+
+
+@pytest.mark.parametrize("steps", [0, 9], ids=["warming up", "warm"])
+@pytest.mark.parametrize("dtype", ["float32", BF16])
+def test_before_batch_renormalisation(kernels, steps, dtype):
+    args = X.astype(dtype), PARAMETERS, None, np.int32(steps)
+    (call,) = bn.report(bn.fuse(renormalised), *args).calls
+    assert call.before == ("bias", "relu") and call.runs_on_kernels
+    with jax.default_matmul_precision("highest"):
+        assert compare_fused(renormalised, *args).launches == RENORMALISED
+
+
+@pytest.mark.parametrize("scheme", schemes.ALL)
+def test_renormalisation_under_every_scheme(host_kernels, scheme):
+    outcome = schemes.run(scheme, renormalised, X, PARAMETERS, bn.fuse)
+    assert outcome.launches == RENORMALISED
+    assert all(size < X[0].size for _, size in outcome.collectives)
+    assert_same(outcome.result, schemes.run(scheme, renormalised, X, PARAMETERS).result, 2e-5)
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_renormalisation_under_other_transformations(kernels, name):
+    with jax.default_matmul_precision("highest"):
+        compare_fused(renormalised, X, PARAMETERS, transform=TRANSFORMATIONS[name], tolerance=1e-4)
 
 
 def test_a_second_fuse_adds_nothing_that_the_kernels_cannot_take(kernels):

@@ -34,7 +34,7 @@ void bn::cuda::CopyOnStream(void* target, const void* source, size_t bytes, void
 
 namespace {
 
-constexpr size_t kMostTargets = 32;
+constexpr size_t kMostTargets = 48;
 
 const std::vector<bn::ffi::Target>& Targets() {
   static const auto targets = [] {

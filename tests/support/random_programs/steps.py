@@ -119,6 +119,10 @@ STOCK_NORMS = list(
         + [*ALTERED.values(), *OTHER_NORMS.values()],
     )
 )
+_WITH_GIVEN_STATISTICS = [
+    _stock(ALTERED[name])
+    for name in ("renormalised after a warm-up", "stopped mean", "masked", "times weights")
+]
 
 
 def _second_branch(s):
@@ -196,6 +200,22 @@ def _padded_then_pooled(h, value):
     padded = jnp.pad(h, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=value)
     return nn.max_pool(padded, (3, 3), (2, 2))
 
+
+def _padded_then_convolved(s, edges, stride=1, value=0, shares=False):
+    padded = lax.pad(s.h, jnp.asarray(value, s.h.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    return s.to(s.skip, _convolved(s, padded, 3, stride, [(0, 0), (1, 1)]), *[padded] * shares)
+
+
+_AFTER_PADS = [
+    functools.partial(_padded_then_convolved, edges=[(1, 1, 0), (2, 2, 0)]),
+    functools.partial(_padded_then_convolved, edges=[(0, 1, 0), (0, 1, 0)], stride=2),
+    functools.partial(_padded_then_convolved, edges=[(2, 0, 0), (0, 0, 0)]),
+    # Near misses.
+    functools.partial(_padded_then_convolved, edges=[(1, 1, 0)] * 2, value=0.5),
+    functools.partial(_padded_then_convolved, edges=[(1, 1, 1)] * 2),
+    functools.partial(_padded_then_convolved, edges=[(-1, 1, 0), (1, -1, 0)]),
+    functools.partial(_padded_then_convolved, edges=[(1, 1, 0)] * 2, shares=True),
+]
 
 READERS = [
     lambda s: s.to(s.skip, _padded_then_pooled(s.h, 0)),
@@ -340,9 +360,11 @@ def block(rng):
     if rng.random() < 0.15:  # The patterns for y's readers need a norm with little else.
         norm = rng.choice([NORMS[0], STOCK_NORMS[0], _frozen])
         plain = [*maybe(0.5, LAYERS), norm, *maybe(0.8, ACTIVATIONS[:3])]
-        return [_start_block, *plain, rng.choice(READERS[:10])]
+        return [_start_block, *plain, rng.choice(READERS[:10] + _AFTER_PADS)]
     if rng.random() < 0.15:  # So does an activation before the norm.
-        norm = rng.choice(STOCK_NORMS if rng.random() < 0.4 else NORMS)
+        norm = rng.choice(
+            rng.choice([STOCK_NORMS, STOCK_NORMS, _WITH_GIVEN_STATISTICS, NORMS, NORMS])
+        )
         before = [*maybe(0.5, LAYERS), *maybe(0.7, BIASES), rng.choice(ACTIVATIONS)]
         return [_start_block, *before, *maybe(0.3, BETWEEN), norm, *maybe(0.8, LAYERS)]
     return [
