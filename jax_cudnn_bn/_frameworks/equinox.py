@@ -22,7 +22,15 @@ def describe(base: Any, disabled: frozenset[str]) -> tuple[dict[str, Any], dict[
         for name, method in methods.of(base, eqx.nn.StatefulLayer).items()
         if name not in base.__dataclass_fields__
     }
-    return members, {}
+
+    def hashed(model: Any) -> int:
+        """`jax.jit(model)` needs a hash, which a module that holds arrays lacks."""
+        try:
+            return base.__hash__(model)
+        except TypeError:
+            return id(model)
+
+    return members | {"__hash__": hashed}, {}
 
 
 def _states_in(*arguments: Any) -> list[eqx.nn.State]:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import pathlib
+import re
 import sys
 from typing import Any
 
@@ -26,6 +27,7 @@ source_info_util.register_exclusion(f"{pathlib.Path(__file__).parents[1]}{os.sep
 # Nor at a framework's. Excluding those in the same way would change JAX's own messages.
 _FRAMEWORKS = ("flax", "equinox", "haiku", "keras")
 _MOST_FRAMES = 32
+_UNDER_GRAD = re.compile(r"\bjvp\(([^()]*)\)")
 _AS_WRITTEN = "it runs as written"
 
 
@@ -120,7 +122,10 @@ class Finding:
 
 
 def _entry(eqn: JaxprEqn, shape: tuple[int, ...], reason: str | None) -> FusedCall:
-    return FusedCall(str(eqn.source_info.name_stack), _caller(eqn), shape, (), reason)
+    name = str(eqn.source_info.name_stack)
+    while (bare := _UNDER_GRAD.sub(r"\1", name)) != name:
+        name = bare
+    return FusedCall(name.strip("/"), _caller(eqn), shape, (), reason)
 
 
 def _caller(eqn: JaxprEqn) -> str:

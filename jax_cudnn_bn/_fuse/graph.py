@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
+import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var, primitives
 
 from jax_cudnn_bn import _compat
 
@@ -112,8 +113,14 @@ def _copy(closed: Any, call: JaxprEqn) -> tuple[list[JaxprEqn], dict[Var, Atom]]
     """A body's equations on the call's variables, and the results that are just another value."""
     body, outer = closed.jaxpr, call.source_info
     names: dict[Var, Atom] = dict(zip(body.invars, call.invars, strict=True))
+    eqns = []
     for name, value in zip(body.constvars, closed.consts, strict=True):
-        names[name] = Literal(value, name.aval)
+        names[name] = literal = Literal(value, name.aval)
+        # Patterns match only variables, and this may be a batch that the function closes over.
+        if type_of(name).ndim > 1 and jnp.issubdtype(type_of(name).dtype, jnp.floating):
+            names[name] = Var(name.aval)
+            identity = primitives.stop_gradient_p
+            eqns.append(call.replace([literal], [names[name]], identity, {}, frozenset()))
 
     def read(atom: Atom) -> Atom:
         return names[atom] if isinstance(atom, Var) else atom
@@ -124,7 +131,7 @@ def _copy(closed: Any, call: JaxprEqn) -> tuple[list[JaxprEqn], dict[Var, Atom]]
             names[result] = output
         else:
             aliases[output] = read(result)
-    eqns = [
+    eqns += [
         eqn.replace(
             invars=list(map(read, eqn.invars)),
             outvars=[names.setdefault(value, Var(value.aval)) for value in eqn.outvars],

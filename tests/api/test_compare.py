@@ -34,12 +34,17 @@ def new_state():
 
 
 def test_donated_arguments_survive_and_count_once():
-    state, x = new_state(), jnp.asarray(X)
+    def with_average(state, x, rate):
+        return step(state, x, rate), 0.9 * state["average"]
+
+    state, x = new_state() | {"average": jnp.ones(2**16)}, jnp.asarray(X)
     kept, donated = (
-        bn.compare(jax.jit(step, donate_argnums=numbers), state, x, rate=0.2) for numbers in ((), 0)
+        bn.compare(jax.jit(with_average, donate_argnums=numbers), state, x, rate=0.2)
+        for numbers in ((), 0)
     )
     np.testing.assert_array_equal(state["parameters"]["scale"], SCALE)
-    assert kept.peak_bytes.fused > donated.peak_bytes.fused
+    saved = np.subtract(kept.peak_bytes, donated.peak_bytes)
+    np.testing.assert_allclose(saved, state["average"].nbytes, rtol=0.01)
     assert donated.memory == donated.peak_bytes.fused / donated.peak_bytes.original
     assert donated.difference < 1e-5 and min(donated.compile_seconds) > 0
     assert all(word in str(donated) for word in ("speed", "memory", "compiling", donated.path))

@@ -109,8 +109,9 @@ def test_fused_equinox():
     restored = eqx.tree_deserialise_leaves(SECOND / "fused_equinox.eqx", (bn.fuse(block), state))
     with ocp.StandardCheckpointer() as checkpointer:
         template = eqx.filter(bn.fuse(block), eqx.is_array)
-        arrays = checkpointer.restore(SECOND / "fused_equinox.orbax", template)
-    from_orbax = eqx.combine(arrays, bn.fuse(block)), restored[1]
+        # The changelog's upgrade step.
+        stored = checkpointer.restore(SECOND / "fused_equinox.orbax", {"__wrapped__": template})
+    from_orbax = eqx.combine(stored["__wrapped__"], bn.fuse(block)), restored[1]
     for block, state in restored, from_orbax, fused("equinox"):
         assert_close(models.call_equinox(block, state)[0], TRAINING)
         assert_fused(functools.partial(models.call_equinox, block), jax.tree.map(np.array, state))

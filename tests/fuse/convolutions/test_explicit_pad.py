@@ -44,8 +44,10 @@ def test_the_norm_then_runs_as_one_kernel(kernels, monkeypatch, edge, stride):
 
 
 def test_it_can_be_turned_off(kernels):
-    (call,) = bn.fuse(block(), disable="explicit pad").report(X, WEIGHTS).calls
-    assert NOTE not in call.notes and not call.runs_on_kernels
+    function = bn.fuse(block(), disable="explicit pad")
+    assert NOTE not in function.report(X, WEIGHTS).calls[0].notes
+    found = equations(jax.make_jaxpr(function)(X, WEIGHTS))
+    assert "pad" in {eqn.primitive.name for eqn in found}
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def test_a_norm_on_an_input_that_critics_share_is_reported(frozen):
             return nn.BatchNorm(frozen)(nn.relu(nn.Dense(8)(nn.BatchNorm(frozen, name="first")(x))))
 
     axes = {"params": 0, "batch_stats": 0}
-    model = nn.vmap(Critic, None, 0, 2, variable_axes=axes, split_rngs={"params": True})()
+    model = nn.vmap(Critic, axes, {"params": True}, in_axes=None, axis_size=2)()
     variables = model.init(jax.random.key(0), X[0])
     calls = bn.fuse(model).report(variables, X[0], mutable=True).calls
     (first,) = (call for call in calls if call.name.endswith("first"))
