@@ -22,17 +22,17 @@ from jax_cudnn_bn.linen import BatchNorm
 
 
 def with_jit(epochs: int) -> digits.Trainer:
-    model = digits.ResNet()
-    return digits.Trainer(model, bn.fuse(model.apply), epochs)
+    model = bn.fuse(digits.ResNet())
+    return digits.Trainer(model, model.apply, epochs)
 
 
 def with_shard_map(epochs: int) -> digits.Trainer:
-    model = digits.ResNet(functools.partial(BatchNorm, axis_name="data"))
+    model = bn.fuse(digits.ResNet(functools.partial(BatchNorm, axis_name="data")))
 
     def apply(variables: Any, images: jax.Array, **options: Any) -> Any:
         # The logits are split like the images. The new statistics are the same on every device.
         return jax.shard_map(
-            functools.partial(bn.fuse(model.apply), **options),
+            functools.partial(model.apply, **options),
             in_specs=(P(), P("data")),
             out_specs=(P("data"), P()),
         )(variables, images)

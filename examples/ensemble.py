@@ -16,8 +16,8 @@ import jax_cudnn_bn as bn
 
 def main(members: int, epochs: int) -> None:
     train, held_out = digits.load()
-    model = digits.ResNet()
-    trainer = digits.Trainer(model, bn.fuse(model.apply), epochs)
+    model = bn.fuse(digits.ResNet())
+    trainer = digits.Trainer(model, model.apply, epochs)
     states = jax.jit(jax.vmap(trainer.init))(jax.random.split(jax.random.key(0), members))
 
     # Every member sees the same batch.

@@ -96,7 +96,7 @@ def crops(rng: np.random.Generator, batch: int, side: int) -> tuple[np.ndarray, 
 def check_logits(variables: dict[str, Any]) -> None:
     images = standardised([photo[100:324, 208:432] for photo in load_sample_images().images])
     with jax.default_matmul_precision("highest"):
-        logits = np.asarray(jax.jit(bn.fuse(ResNet().apply))(variables, images))
+        logits = np.asarray(jax.jit(bn.fuse(ResNet()).apply)(variables, images))
     pairs = zip(logits, EXPECTED_LOGITS, strict=True)
     error = max(abs(row[n] - value) for row, expected in pairs for n, value in expected.items())
     print(f"The logits are within {error:.1e} of PyTorch's.")
@@ -111,12 +111,13 @@ def finetune(
     inputs = len(variables["params"]["fc"]["kernel"])
     head = {"kernel": jnp.zeros((inputs, model.classes)), "bias": jnp.zeros(model.classes)}
     params, stats = variables["params"] | {"fc": head}, variables["batch_stats"]
-    apply, optimizer = bn.fuse(model.apply), optax.sgd(rate, momentum=0.9)
+    model, optimizer = bn.fuse(model), optax.sgd(rate, momentum=0.9)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Any, state: Any, stats: Any, images: Any, labels: Any) -> tuple[Any, ...]:
         def loss_fn(params: Any) -> jax.Array:
-            logits = apply({"params": params, "batch_stats": stats}, images).astype(jnp.float32)
+            logits = model.apply({"params": params, "batch_stats": stats}, images)
+            logits = logits.astype(jnp.float32)
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
         loss, grads = jax.value_and_grad(loss_fn)(params)
@@ -124,8 +125,7 @@ def finetune(
         return optax.apply_updates(params, updates), state, loss
 
     rng, state = np.random.default_rng(0), optimizer.init(params)
-    report = apply.report({"params": params, "batch_stats": stats}, crops(rng, batch, side)[0])
-    print(str(report).splitlines()[0])
+    print(bn.report(step, params, state, stats, *crops(rng, batch, side)))
     for number in range(steps):
         params, state, loss = step(params, state, stats, *crops(rng, batch, side))
         print(f"step {number + 1}: loss {loss:.4f}", flush=True)

@@ -82,7 +82,7 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """Pure functions to be jitted. `apply` is `model.apply`, fused or not."""
+    """Pure functions to be jitted. `apply` is `model.apply`, or a wrapper of it."""
 
     model: ResNet
     apply: Callable[..., Any]
@@ -155,14 +155,12 @@ def parse_arguments() -> argparse.Namespace:
 
 def main(arguments: argparse.Namespace) -> None:
     train, held_out = load()
-    model = ResNet(dtype=jnp.dtype(arguments.dtype))
-    apply = bn.fuse(model.apply)
-    trainer = Trainer(model, apply, arguments.epochs)
+    model = bn.fuse(ResNet(dtype=jnp.dtype(arguments.dtype)))
+    trainer = Trainer(model, model.apply, arguments.epochs)
     state = jax.jit(trainer.init)(jax.random.key(arguments.seed))
 
     sample = Digits(train.images[:BATCH_SIZE], train.labels[:BATCH_SIZE])
-    variables = {"params": state.params, "batch_stats": state.batch_stats}
-    print(apply.report(variables, sample.images, training=True, mutable="batch_stats"))
+    print(bn.report(trainer.step, state, sample))
     step = jax.jit(trainer.step, donate_argnums=0).lower(state, sample).compile()
     calls = kernel_calls(step)
     backends = ", ".join(f"{name} ({count} custom calls)" for name, count in calls.items())

@@ -40,10 +40,11 @@ def test_the_examples_run(page, run_examples):
     run_examples(page)
 
 
-def test_the_sample_report_is_what_its_example_prints(host_kernels, run_examples, capsys):
-    page = ROOT / "docs/fuse.md"
+def test_the_sample_report_is_what_its_example_prints(run_examples, capsys):
+    page = ROOT / "docs/report.md"
     run_examples(page)
-    assert f"```text\n{capsys.readouterr().out}```" in page.read_text()
+    (sample,) = re.findall(r"^```text\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+    assert capsys.readouterr().out.startswith(sample + "With fuse")
 
 
 def anchors(page):
