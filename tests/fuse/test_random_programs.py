@@ -56,6 +56,7 @@ def test_the_programs_meet_every_pattern(monkeypatch):
     phrases = {
         "stem": "rewritten only on",
         "padding": "padded evenly",
+        "explicit pad": "has moved into the next convolution",
         "upsampling": "is a product",
         "concatenation": "concatenation before it",
         "shared max pool": "keeps only its choices",

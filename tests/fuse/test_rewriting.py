@@ -246,10 +246,10 @@ def test_the_report_names_each_call(kernels):
 
     report = bn.fuse(function).report(X, R)
     assert (len(report.fused), len(report.left)) == (1, 1)
-    header, first, passes, second, _ = str(report).splitlines()
-    assert header == "2 of 2 batch norms run on fused kernels"
-    assert passes == "    forward on cuda, backward on cuda"
-    assert first == "  first [4, 3, 8]: fused add; then cos follows"
+    assert str(report).startswith("2 of 2 batch norms run on kernels")
+    (first, passes), (second, _) = (str(call).splitlines() for call in report.calls)
+    assert passes == "  forward on cuda, backward on cuda"
+    assert first == "first [4, 3, 8]: merged add; then cos follows"
     assert "fuse_cases.py" in second and second.endswith("left: tanh follows")
 
 

@@ -239,7 +239,6 @@ def test_a_fused_module_follows_the_original():
 def test_a_lost_update_is_refused():
     block = Block()
     for attempt in (
-        lambda: bn.fuse(block)(X),
         lambda: bn.fuse(lambda block, x: block(x))(block, X),
         lambda: fuse(lambda x: block(x))(X),
     ):

@@ -246,7 +246,7 @@ def test_a_norm_that_stays_keeps_its_code_and_says_why(model, options, reason):
 def test_a_folded_unit_is_one_call_of_cudnn_and_keeps_only_its_result():
     model = wide(tail=lambda y, x: nn.relu(y + x))
     (variables, x), fused = _large(model), bn.fuse(model.apply)
-    assert "1 are folded" in str(fused.report(variables, x))
+    assert "1 folded into their layers" in str(fused.report(variables, x))
     with jax.default_matmul_precision(None):
         # One pass makes x.
         assert sum(Program(fused, variables, x).others(x.size).values()) == 2

@@ -175,7 +175,7 @@ RENORMALISED = {name: 1 for name in SPLIT_ACTIVATED if "input_gradient" not in n
 @pytest.mark.parametrize("dtype", ["float32", BF16])
 def test_before_batch_renormalisation(kernels, steps, dtype):
     args = X.astype(dtype), PARAMETERS, None, np.int32(steps)
-    (call,) = bn.report(bn.fuse(renormalised), *args).calls
+    (call,) = bn.report(jax.jit(bn.fuse(renormalised)), *args).calls
     assert call.before == ("bias", "relu") and call.runs_on_kernels
     with jax.default_matmul_precision("highest"):
         assert compare_fused(renormalised, *args).launches == RENORMALISED
@@ -199,7 +199,8 @@ def test_a_second_fuse_adds_nothing_that_the_kernels_cannot_take(kernels):
     def function(x, wrap):
         return relu(wrap(lambda x: bn.batch_norm_training(relu(x))[0])(x + PARAMETERS[0]))
 
-    twice = bn.fuse(functools.partial(function, wrap=bn.fuse))
+    # Without the `jit` between them, the outer would do the work of both.
+    twice = bn.fuse(functools.partial(function, wrap=lambda f: jax.jit(bn.fuse(f))))
     outcome = harness.run(with_gradients(twice), X)
     assert outcome.launches == ACTIVATED
     assert_same(outcome.result, with_gradients(lambda x: function(x, lambda f: f))(X))

@@ -202,10 +202,10 @@ def test_examples_may_share_their_statistics_but_not_their_scales(launches):
 
 def test_a_second_fuse_takes_in_nothing_behind_the_pool(launches):
     def function(*args):
-        y = bn.fuse(functools.partial(stem, activation=lambda y: y))(*args)[0]
+        y = jax.jit(bn.fuse(functools.partial(stem, activation=lambda y: y)))(*args)[0]
         return silu(y + X[:, :4, :4])
 
-    assert check(function, "") == launches
+    assert check(function, "max pool") == launches
 
 
 def test_the_formula_has_no_scatter():
