@@ -118,9 +118,9 @@ def _copy(closed: Any, call: JaxprEqn) -> tuple[list[JaxprEqn], dict[Var, Atom]]
         names[name] = literal = Literal(value, name.aval)
         # Patterns match only variables, and this may be a batch that the function closes over.
         if type_of(name).ndim > 1 and jnp.issubdtype(type_of(name).dtype, jnp.floating):
-            names[name] = Var(name.aval)
+            names[name] = variable = Var(name.aval)
             identity = primitives.stop_gradient_p
-            eqns.append(call.replace([literal], [names[name]], identity, {}, frozenset()))
+            eqns.append(call.replace([literal], [variable], identity, {}, frozenset()))
 
     def read(atom: Atom) -> Atom:
         return names[atom] if isinstance(atom, Var) else atom
