@@ -37,7 +37,8 @@ def test_donated_arguments_survive_and_count_once():
     def with_average(state, x, rate):
         return step(state, x, rate), 0.9 * state["average"]
 
-    state, x = new_state() | {"average": jnp.ones(2**16)}, jnp.asarray(X)
+    # It dwarfs the temporaries, which XLA may keep in a result that is not donated.
+    state, x = new_state() | {"average": jnp.ones(2**23)}, jnp.asarray(X)
     kept, donated = (
         bn.compare(jax.jit(with_average, donate_argnums=numbers), state, x, rate=0.2)
         for numbers in ((), 0)

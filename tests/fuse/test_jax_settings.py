@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_bn as bn
+from tests.support import harness
 from tests.support.comparison import BF16, assert_same, compare_fused, with_gradients
 from tests.support.fuse_cases import absorbed, norm
 from tests.support.layer_cases import normal, strict_promotion
@@ -42,12 +43,11 @@ def applied(dtype=np.float32, **options):
 @pytest.mark.parametrize("options", [{}, {"frozen": True}, {"masked": True}], ids=str)
 def test_bfloat16_under_strict_promotion(all_backends, any_layer_pays, options):
     function, x = applied(BF16, **options)
-    step = with_gradients(bn.fuse(function))
-    wanted = jax.jit(step)(x)
+    wanted = harness.lowered_for_cuda(with_gradients(bn.fuse(function)), x)
     with strict_promotion():
         # Flax's own layer needs the standard rules.
         lenient = bn.fuse(jax.numpy_dtype_promotion("standard")(lambda x: function(x)))
-        assert_same(jax.jit(with_gradients(lenient))(x), wanted, 0)
+        assert harness.lowered_for_cuda(with_gradients(lenient), x) == wanted
         compare_fused(lambda x: nn.relu(x + norm(x)), normal(0, (4, 3, 8), BF16))
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from jax_cudnn_bn._kernels.cudnn_request import training_request
 from jax_cudnn_bn._ops.activations import BY_NAME
-from jax_cudnn_bn._ops.call import Norm
+from jax_cudnn_bn._ops.call import Call, Norm
 from jax_cudnn_bn._ops.problem import Problem
 from tests.support import harness, mock_cudnn
 
@@ -96,7 +96,6 @@ def test_inference_refuses_short_statistics():
         call("inference", operands | {"var": ((1,), "float32")}, {"y": full}, epsilon=np.float64(0))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     "shape", [(2, 4), (100, 3), (513, 68), (9, 70_000), (6272, 512), (400_000, 35), (900_000, 2)]
 )
@@ -104,8 +103,8 @@ def test_the_scratch_bounds_cover_what_cudnn_asks_for(shape):
     """Offers no workspace, and reads the true sizes from the error."""
     fusions = [(None, False), ("relu", False), ("relu", True)]
     for dtype, (activation, residual) in itertools.product([jnp.bfloat16, jnp.float32], fusions):
-        norm = Norm((1,), dtype, activation=BY_NAME.get(activation))
-        problem = Problem(norm, shape=shape, dtype=np.dtype(dtype))
+        norm = Norm((1,), np.dtype(dtype), activation=BY_NAME.get(activation))
+        problem = Problem.of(Call(norm), {"x": jax.ShapeDtypeStruct(shape, dtype)})
         problem = problem.with_norm(residual_dtype=dtype if residual else None)
         plan = training_request(problem)
         full = (plan.shape, dtype)
