@@ -103,7 +103,7 @@ def test_fuses_through_the_new_checkpoint(name):
         jax.config.update("jax_remat3", previous)
 
 
-@pytest.mark.parametrize("nesting", ["jit", "checkpoint", "stock"])
+@pytest.mark.parametrize("nesting", ["jit", "checkpoint", "stock", "layer norms"])
 def test_the_work_of_rewriting_grows_linearly(nesting):
     def work(size):
         def function(x):
@@ -113,6 +113,10 @@ def test_the_work_of_rewriting_grows_linearly(nesting):
             if nesting == "stock":
                 stock = functools.partial(jax.nn.standardize, axis=(0, 1))
                 return functools.reduce(lambda y, _: relu(stock(y) + y), range(size), x)
+            if nesting == "layer norms":
+                return functools.reduce(
+                    lambda y, _: y + jnp.sin(jax.nn.standardize(y)), range(size), block(x, x)
+                )
             return functools.reduce(lambda y, _: jax.jit(block)(y, y), range(size), x)
 
         with cProfile.Profile() as profile:

@@ -70,16 +70,26 @@ class _Affine(Algebra):
     def __init__(self, graph: Graph, x: Element, root: Node, whole: Container[Var] = ()) -> None:
         super().__init__(graph, x, whole)
         self._root = root
+        source = graph.producer(x.value)
+        self._first_rank = min(graph.rank[root], graph.rank[source]) if source else 0
 
     def expand(self, node: Node, element: Element) -> Polynomial | None:
         if node is self._root:
             root = _InverseRoot(Element.at(node.eqn.invars[0], element.index))
             return Polynomial.symbol(root, -1 if _exponent(self.graph, node) > 0 else 1)
-        found = super().expand(node, element)
-        if found is None or not (node.name in ("add", "sub") or views.is_cast(node)):
-            return found
+        if node.name not in ("add", "sub") and not views.is_cast(node):
+            return super().expand(node, element)
+        found = None if self._is_earlier_tensor(node) else super().expand(node, element)
+        if found is None:
+            return None
         is_part = (isinstance(s, _InverseRoot) or s.value is self.x.value for s in found.symbols)
         return found if any(is_part) else None
+
+    def _is_earlier_tensor(self, node: Node) -> bool:
+        """Neither x nor the root can be in it, and it may be a long chain of residuals."""
+        size, channels = type_of(node.result).size, type_of(self._root.result).size
+        is_earlier = self.graph.rank[node] < self._first_rank
+        return is_earlier and isinstance(size, int) and size >= max(self.x.size, channels + 1)
 
 
 def candidates(graph: Graph, root: Node) -> Iterator[list[Normalisation]]:
@@ -143,7 +153,10 @@ def _tensors(graph: Graph, value: Var, channels: int) -> Iterator[Element]:
         node = graph.producer(element.value)
         if node and (node.name in _ARITHMETIC or views.is_cast(node)) and len(found) < _MOST_NODES:
             operands = (Element.at(operand, element.index) for operand in node.eqn.invars)
-            found += (elements.source(graph, operand) for operand in operands)
+            sources = [elements.source(graph, operand) for operand in operands]
+            # A sum of two tensors, such as a residual's, can only be x itself.
+            is_residual = node.name == "add" and all(s.size == element.size for s in sources)
+            found += [] if is_residual and element.size > channels else sources
 
 
 def _ends(graph: Graph, node: Node) -> Iterator[Node]:
