@@ -129,7 +129,8 @@ def pattern_names(disable: str | Iterable[str]) -> frozenset[str]:
 
 def _warn_of_no_effect(jaxpr: Any, left: tuple[Finding, ...]) -> None:
     if left:
-        message = f"fuse left every batch norm alone, and has no effect: {left[0].entry}."
+        first, *_ = str(left[0].entry).splitlines()
+        message = f"fuse left every batch norm alone, and has no effect: {first}."
     elif _is_differentiated(jaxpr):
         message = (
             "fuse got a function that is already differentiated, and has no effect on it. "
