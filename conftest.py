@@ -47,8 +47,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_runtest_setup(item):
     # Optimising for the CPU takes a quarter of the time, and matters only to the tests of accuracy.
-    is_hasty = not harness.has_gpu() and not item.nodeid.startswith("tests/api/")
-    jax.config.update("jax_disable_most_optimizations", is_hasty)
+    needs_optimiser = item.nodeid.startswith("tests/api/") or item.get_closest_marker("accuracy")
+    jax.config.update("jax_disable_most_optimizations", not (needs_optimiser or harness.has_gpu()))
     if item.get_closest_marker("gpu") and not harness.has_gpu():
         lack = "JAX sees no NVIDIA GPU"
     elif item.get_closest_marker("extension") and extension.failure():

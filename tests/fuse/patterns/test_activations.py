@@ -42,6 +42,7 @@ def test_it_is_found_in_every_type_and_under_vmap(name, function):
 
 
 @each_spelling
+@pytest.mark.accuracy
 @pytest.mark.parametrize("residual", [False, True])
 def test_values_and_slopes_at_kinks_and_extremes(backend, name, function, residual):
     points = [0, 3, -3, 6, 1e-6, -1e-6, -0.07, -0.09, 0.5, -2, 9, -9, 30, -30, 100, np.nan]

@@ -142,6 +142,7 @@ def test_every_scheme_is_right_and_local_statistics_stay_on_the_kernels(host_ker
     assert_same(outcome.result, schemes.run(scheme, unit, X, PARAMETERS).result, 2e-5)
 
 
+@pytest.mark.accuracy
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_other_transformations(kernels, name):
     transform = TRANSFORMATIONS[name]
