@@ -1,6 +1,7 @@
 """Runs a function, and reports what its compiled program holds."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 import os
@@ -9,6 +10,7 @@ import re
 import subprocess
 import sys
 from typing import Any
+from unittest import mock
 
 import jax
 
@@ -86,6 +88,18 @@ def run_on(backend, function, *args):
 def lowered_for_cuda(function, *args):
     traced = jax.jit(lambda *args: function(*args)).trace(*args)
     return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@contextlib.contextmanager
+def with_absence(module, absence):
+    """Replaces the function by which a backend says where it cannot run."""
+    # A program lowered on one side of this block must not be reused on the other.
+    jax.clear_caches()
+    try:
+        with mock.patch.object(module, "absence", absence):
+            yield
+    finally:
+        jax.clear_caches()
 
 
 def take_cuda_branches(monkeypatch):

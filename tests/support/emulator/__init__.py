@@ -8,11 +8,11 @@ import contextlib
 import ctypes
 import functools
 import pathlib
-from unittest import mock
 
 import jax
 
 from jax_cudnn_bn._kernels import cards
+from tests.support import harness
 from tests.support.emulator.build import CC, LINEAR_PLANNER, PLANNER, compiled
 
 _HERE = pathlib.Path(__file__).parent
@@ -62,13 +62,8 @@ def cuda_on_cpu():
     def absence(target):
         return None if target.platform == "cpu" else on_other_platforms(target)
 
-    # A program lowered on one side of this block must not be reused on the other.
-    jax.clear_caches()
-    try:
-        with mock.patch.object(cards, "absence", absence):
-            yield
-    finally:
-        jax.clear_caches()
+    with harness.with_absence(cards, absence):
+        yield
 
 
 @contextlib.contextmanager

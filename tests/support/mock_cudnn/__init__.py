@@ -7,12 +7,12 @@ import contextlib
 import ctypes
 import functools
 import pathlib
-from unittest import mock
 
 import jax
 import pytest
 
 from jax_cudnn_bn._kernels import cudnn, extension
+from tests.support import harness
 from tests.support.emulator.build import compiled
 
 _HERE = pathlib.Path(__file__).parent
@@ -57,9 +57,5 @@ def cudnn_on_cpu():
         is_host = target.platform == "cpu"
         return on_other_platforms(target._replace(platform="cuda") if is_host else target)
 
-    jax.clear_caches()
-    try:
-        with mock.patch.object(cudnn, "absence", absence):
-            yield
-    finally:
-        jax.clear_caches()
+    with harness.with_absence(cudnn, absence):
+        yield
