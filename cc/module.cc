@@ -10,6 +10,7 @@
 #include "cudnn/library.h"
 #include "ffi/cuda_handlers.h"
 #include "ffi/cudnn_handlers.h"
+#include "ffi/depthwise_handlers.h"
 #include "ffi/linear_handlers.h"
 #include "ffi/pool_handlers.h"
 #include "ffi/target.h"
@@ -32,7 +33,7 @@ nb::dict Stages(XLA_FFI_Handler* execute, XLA_FFI_Handler* initialize) {
 nb::dict Targets() {
   nb::dict targets;
   for (const auto& table : {bn::ffi::CudaHandlers(), bn::ffi::LinearHandlers(),
-                            bn::ffi::PoolHandlers(), bn::ffi::CudnnHandlers()}) {
+                            bn::ffi::PoolHandlers(), bn::ffi::DepthwiseHandlers(), bn::ffi::CudnnHandlers()}) {
     for (const bn::ffi::Target& target : table) {
       targets[target.name] = Stages(target.execute, target.initialize);
       if (!target.uncaptured) continue;

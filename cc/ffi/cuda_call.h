@@ -37,6 +37,8 @@ class CudaCall {
   float* Floats(Side side, std::string_view name, int64_t count);
   cuda::Workspace Workspace();
 
+  // Whether the call lists this as its next optional buffer, or group of them.
+  bool TakeOptional(std::string_view name);
   // Null unless the call lists the buffer as its next optional one.
   void* OptionalActivations(Side side, std::string_view name, bool* wide = nullptr);
   const cuda::BranchWord* OptionalBranch();
@@ -51,8 +53,6 @@ class CudaCall {
   void CheckAllAligned() const { footprints_.CheckAligned(cuda::kPacketBytes); }
 
  private:
-  bool TakeOptional(std::string_view name);
-
   xla::ffi::RemainingArgs operands_;
   xla::ffi::RemainingRets results_;
   std::string_view optional_;

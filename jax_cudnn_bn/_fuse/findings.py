@@ -5,7 +5,8 @@ import os
 import pathlib
 import re
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import source_info_util
@@ -31,24 +32,47 @@ _UNDER_GRAD = re.compile(r"\bjvp\(([^()]*)\)")
 _AS_WRITTEN = "it runs as written"
 
 
+class _Primitive(NamedTuple):
+    """`sharding` is that of x's type. A carrier is the call of a layer before the norm."""
+
+    stage: Stage
+    problem: Problem
+    sharding: Any
+    is_carrier: bool = False
+
+    @classmethod
+    def of(cls, unit: Unit) -> "_Primitive":
+        problem, sharding = deciding.joined(unit.problem), type_of(unit.tail.start).sharding
+        if len(problem.shape) > len(unit.problem.shape):
+            rank = problem.norm.group_rank
+            spec = jax.P(*sharding.spec[:rank], None, *sharding.spec[rank:])
+            sharding = sharding.update(spec=spec)
+        return cls(unit.primitive.stage, problem, sharding)
+
+    def steps(self, target: Target, default_sharding: Any) -> Iterator[Step | Apart]:
+        mesh = self.sharding.mesh
+        # Another machine's GPU is taken to have every backend, whatever is installed here.
+        is_elsewhere = target.platform == "cuda" and not cards.local()
+        site = Site(None if is_elsewhere else target, replicas=self.problem.norm.replicas.on(mesh))
+        sharding = default_sharding if mesh.empty else self.sharding
+        return preview.with_gradient(self.stage, self.problem, site, sharding)
+
+
 @dataclasses.dataclass(frozen=True)
 class Finding:
     """A report's entry, all but the backends, which depend on where the program will run.
 
     Attributes:
-      primitives: the stage and the problem of each that now stands for the norm.
-      sharding: that of x's type.
+      primitives: those that now stand for the norm.
       source_names: how many of the entry's `before` belong to the call's source.
     """
 
     entry: FusedCall
-    primitives: tuple[tuple[Stage, Problem], ...]
-    sharding: Any
+    primitives: tuple[_Primitive, ...]
     source_names: int = 0
 
     @classmethod
     def of(cls, unit: Unit) -> "Finding":
-        problem = deciding.joined(unit.problem)
         entry = dataclasses.replace(
             _entry(unit.place, unit.problem.shape, unit.reason),
             absorbed=tuple(unit.absorbed),
@@ -56,22 +80,18 @@ class Finding:
             notes=(*unit.notes, *[_AS_WRITTEN] * unit.runs_as_written),
         )
         is_plain = unit.is_left_to_xla and (unit.runs_as_written or "fold" in unit.before)
-        primitives: Any = () if is_plain else ((unit.primitive.stage, problem),)
+        own = _Primitive.of(unit)
+        primitives = [_Primitive.of(other)._replace(is_carrier=True) for other in unit.carriers]
         if unit.measurement:
-            primitives = (("moments", unit.measurement.problem), *primitives)
-        sharding = type_of(unit.tail.start).sharding
-        if len(problem.shape) > len(entry.shape):
-            rank = problem.norm.group_rank
-            sharding = sharding.update(
-                spec=jax.P(*sharding.spec[:rank], None, *sharding.spec[rank:])
-            )
-        return cls(entry, primitives, sharding, unit.source_names)
+            primitives.append(own._replace(stage="moments", problem=unit.measurement.problem))
+        primitives += [] if is_plain or unit.is_carried else [own]
+        return cls(entry, tuple(primitives), unit.source_names)
 
     @classmethod
     def left(cls, eqn: JaxprEqn, shape: tuple[int, ...], reason: str) -> "Finding":
         """For another library's norm that keeps its own code."""
         entry = dataclasses.replace(_entry(eqn, shape, reason), notes=(_AS_WRITTEN,))
-        return cls(entry, (), None)
+        return cls(entry, ())
 
     def within(self, scope: str) -> "Finding":
         return dataclasses.replace(self, entry=self.entry.within(scope))
@@ -91,14 +111,12 @@ class Finding:
     def routed(self, target: Target, default_sharding: Any) -> FusedCall:
         """`default_sharding` stands in if x's type names no mesh."""
         found: list[Step | Apart] = []
+        carried: list[Step | Apart] = []
         try:
-            for first, problem in self.primitives:
-                sharding = default_sharding if self.sharding.mesh.empty else self.sharding
-                # Another machine's GPU is taken to have every backend, whatever is installed here.
-                is_elsewhere = target.platform == "cuda" and not cards.local()
-                replicas = problem.norm.replicas.on(self.sharding.mesh)
-                site = Site(None if is_elsewhere else target, replicas=replicas)
-                found.extend(preview.with_gradient(first, problem, site, sharding))
+            for primitive in self.primitives:
+                steps = list(primitive.steps(target, default_sharding))
+                found += steps
+                carried += steps * primitive.is_carrier
         except UnsupportedError as error:
             notes = [f"it raises UnsupportedError: {error}"]
         else:
@@ -109,7 +127,7 @@ class Finding:
         for apart in (step for step in found if isinstance(step, Apart)):
             layer = apart.problem.layers[-1]
             again = ", and again backward to save memory" * layer.is_repeated
-            side = "after" if apart.problem.layer else "before"
+            side = "after" if apart.problem.layer and apart not in carried else "before"
             notes.insert(0, f"the {layer.noun} {side} it runs apart{again}: {apart.reason}")
             before = before if apart.problem.layer else self.entry.before[self.source_names :]
         if "stem" in before and target.platform != "cuda":

@@ -27,6 +27,7 @@ class Context:
         self.graph, self.scope, self.draft = graph, scope, Draft(graph)
         self.rounded = functools.cache(rounded)
         self.owners = {node: unit for node in graph.nodes if (unit := unit_at(node))}
+        self.reserved: set[Node] = set()  # For layers that no unit has taken yet.
 
     def settle(self, unit: Unit) -> None:
         """From here on, other units must reckon with it."""
@@ -34,7 +35,7 @@ class Context:
         self.draft.add(unit.definition())
 
     def is_free(self, *nodes: Node) -> bool:
-        return self.owners.keys().isdisjoint(nodes)
+        return self.owners.keys().isdisjoint(nodes) and self.reserved.isdisjoint(nodes)
 
     def allows(self, pattern: str) -> bool:
         return pattern not in self.scope.disabled

@@ -25,6 +25,7 @@ from jax_cudnn_bn._fuse.patterns import (
     branch,
     casts,
     concatenation,
+    depthwise,
     input_activation,
     linear,
     max_pool,
@@ -61,7 +62,8 @@ _BY_READERS: Patterns = (
 )
 NAMES = tuple(
     dict.fromkeys(
-        ["stock", *(n for n, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS)), "fold", "updates"]
+        ["stock", *(n for n, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS))]
+        + ["depthwise", "fold", "updates"]
     )
 )
 
@@ -100,14 +102,14 @@ def rewrite(jaxpr: Any, constants: Sequence[Any], scope: Scope) -> Rewritten:
 
     draft = Draft(written, (node for node in definitions if not unit_at(node)))
     for unit in units.values():
-        for node in unit.beside if unit.runs_as_written else (*unit.beside, unit.definition()):
+        for node in unit.definitions:
             draft.add(node)
     graph = readers.hand_out_twins(draft.finished(), units.values())
 
     findings, eqns = [], {}
     for node in view.nodes:
         if node in units:
-            findings.append(Finding.of(units[node]))
+            findings += [] if units[node].norm.is_absent else [Finding.of(units[node])]
         elif _has_bodies_with_norms(node.eqn, scope):
             eqns[node], inner = _rewrite_bodies(node.eqn, context)
             findings += inner
@@ -152,24 +154,27 @@ def _with_checkpoints_moved(found: _Found, scope: Scope) -> _Found:
 def _match(context: Context) -> dict[Node, Unit]:
     """The unit that each norm's node has grown into, in the order of the program."""
     found = {node: unit for node in context.graph.nodes if (unit := unit_at(node))}
+    layers = depthwise.Layers(context)
     # Backwards, so that of two norms that meet in an add, the later takes it: the other's result
     # is ready by then.
-    units = {node: _grown(context, found[node]) for node in reversed(found)}
+    units = {node: _grown(context, layers, found[node]) for node in reversed(found)}
     context.owners |= units
     units = {node: units[node] for node in found}
     for unit in units.values():
         if not unit.is_left_to_xla:
             _apply((*_OUTPUT_CAST, *_BY_READERS), context, unit)
+            layers.claim(unit)
             if unit.reason is None and not (unit.norm.activation or unit.problem.layer):
                 unit.reason = obstacles.describe(context, unit)
         elif "fold" in unit.before and context.allows("max pool"):
             max_pool.keep_positions(context, unit)
+    layers.absorb(units)
     if context.allows("updates"):
         updates.merge(context, units.values())
     return units
 
 
-def _grown(context: Context, found: Unit) -> Unit:
+def _grown(context: Context, layers: depthwise.Layers, found: Unit) -> Unit:
     unit = found.copy()
     # An earlier `fuse` may have given it a layer, which these would step over.
     _apply(() if unit.problem.layers else _ELEMENTWISE, context, unit)
@@ -178,16 +183,20 @@ def _grown(context: Context, found: Unit) -> Unit:
         unit.reason = None if unit.norm.activation or unit.problem.layer else unit.reason
     else:
         _apply(_OUTPUT_CAST, context, unit)
-        refusal = fold.absorb(context, unit)
-        if refusal and "max pool" not in unit.absorbed:  # XLA fuses the norm as it is.
-            rewritten = {
-                "beside": unit.beside,
-                "notes": unit.notes,
-                "before": ["stem"] * ("stem" in unit.before),
-            }
-            unit = dataclasses.replace(found.copy(), **rewritten)  # type: ignore[arg-type]
-        unit.reason = refusal and f"it is inference, and {refusal}"
+        if layers.claim(unit):
+            _apply(_LAYERS, context, unit)
+        else:
+            unit = _folded(context, unit, found)
     context.settle(unit)
+    return unit
+
+
+def _folded(context: Context, unit: Unit, found: Unit) -> Unit:
+    refusal = fold.absorb(context, unit)
+    if refusal and "max pool" not in unit.absorbed:  # XLA fuses the norm as it is.
+        before = ["stem"] * ("stem" in unit.before)
+        unit = dataclasses.replace(found.copy(), beside=unit.beside, notes=unit.notes, before=before)
+    unit.reason = refusal and f"it is inference, and {refusal}"
     return unit
 
 

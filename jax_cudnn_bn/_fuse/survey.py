@@ -151,7 +151,8 @@ def _norm_at(graph: Graph, node: Node, is_fused: bool) -> Finding | None:
     reason = remedies.OFF if config.current().fuse == "off" else reason
     primitive = node.eqn.primitive
     if isinstance(primitive, stages.StagePrimitive) and primitive.stage in ("forward", "normalise"):
-        return Finding.of(dataclasses.replace(Unit.of(node.eqn), reason=reason))
+        unit = dataclasses.replace(Unit.of(node.eqn), reason=reason)
+        return None if unit.norm.is_absent else Finding.of(unit)
     shape = stock.shape_normalised_by(graph, node)
     return None if shape is None else Finding.left(node.eqn, shape, reason)
 

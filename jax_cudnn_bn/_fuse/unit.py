@@ -72,6 +72,8 @@ class Unit:
       run: computes them. A pattern may wrap it.
       measurement: where its given statistics come from, if from its own x.
       twin: a second y, for all its readers but the first.
+      carriers: the calls of layers near it that have no entry in the report, or that do its work.
+      is_carried: whether one of those does all its work.
       taken: the nodes whose work it now does.
       beside: other definitions that come with it.
       before, absorbed: what moved into the call, from before the norm and from after it.
@@ -90,6 +92,8 @@ class Unit:
     run: Run
     measurement: Measurement | None = None
     twin: Var | None = None
+    carriers: list["Unit"] = dataclasses.field(default_factory=list)
+    is_carried: bool = False
     taken: list[Node] = dataclasses.field(default_factory=list)
     beside: list[Node] = dataclasses.field(default_factory=list)
     before: list[str] = dataclasses.field(default_factory=list)
@@ -135,7 +139,12 @@ class Unit:
     @property
     def runs_as_written(self) -> bool:
         """Another library's frozen norm does, unless something has moved into it."""
-        return self.norm.is_stock and self.is_left_to_xla and not self.taken
+        return self.norm.is_stock and self.is_left_to_xla and not (self.taken or self.is_carried)
+
+    @property
+    def definitions(self) -> list[Node]:
+        is_called = not (self.runs_as_written or self.is_carried)
+        return [*self.beside, self.definition()] if is_called else self.beside
 
     def set_norm(self, **changes: Any) -> None:
         self.problem = self.problem.with_norm(**changes)

@@ -19,7 +19,7 @@ def axis_order(problem: Problem, *, axes_to_come: int = 0) -> tuple[int, ...]:
     rank, channels, reduced = len(problem.shape), problem.norm.channel_axes, problem.reduced_axes
     groups = tuple(range(problem.norm.group_rank))
     layout = problem.settings.kernel_layout
-    if any(layer.mixes_channels for layer in problem.layers):
+    if any(layer.is_channels_last for layer in problem.layers):
         return (*groups, *reduced, *channels)
     if layout == "NCHW":
         return (*groups, *reduced[:1], *channels, *reduced[1:])

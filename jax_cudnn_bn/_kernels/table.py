@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from jax_cudnn_bn._kernels import layout
 from jax_cudnn_bn._kernels.activated import ActivatedKernels
 from jax_cudnn_bn._kernels.cudnn import Cudnn
+from jax_cudnn_bn._kernels.depthwise import DepthwiseKernels
 from jax_cudnn_bn._kernels.family import Family, Site
 from jax_cudnn_bn._kernels.norm import NormKernels
 from jax_cudnn_bn._kernels.pointwise import PointwiseKernels
@@ -18,6 +19,7 @@ BACKENDS: dict[str, Family] = {"cudnn": Cudnn(), "cuda": NormKernels(), "xla": F
 FAMILIES = [
     PointwiseKernels(),
     ActivatedKernels(),
+    DepthwiseKernels(),
     PoolKernels(),
     PooledFormula(),
     *BACKENDS.values(),

@@ -66,6 +66,7 @@ class Norm:
       replicas: the mapped axes that the statistics span and that no vmap has consumed yet.
       frozen: whether the statistics owe nothing to x.
       is_stock: whether `fuse` found it in other code, which must go on working wherever it did.
+      is_absent: whether its operands are constants that change nothing.
     """
 
     channel_axes: tuple[int, ...]
@@ -79,6 +80,7 @@ class Norm:
     replicas: Replicas = dataclasses.field(default_factory=Replicas)
     frozen: bool = False
     is_stock: bool = False
+    is_absent: bool = False
 
     @property
     def has_residual(self) -> bool:
@@ -98,10 +100,12 @@ class Surroundings:
       reader: what reads y. XLA can fuse the formula into a lone "sum" or "pad", and perhaps into
         an "unknown" reader. Any other takes y from "memory".
       convolutions: whether they are probably convolutions, which XLA runs channels last.
+      is_measured: whether x's moments come from the layer that stored it.
     """
 
     reader: Literal["memory", "unknown", "sum", "pad"] = "memory"
     convolutions: bool = False
+    is_measured: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

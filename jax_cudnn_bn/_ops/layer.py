@@ -25,17 +25,27 @@ class Layer(abc.ABC):
 
     Attributes:
       noun: what reports call it.
-      parameters: the names of its operands beside x. Each has a gradient.
       mixes_channels: whether a channel of its result needs all of its input's.
+      is_channels_last: whether its kernels need that layout.
       takes_groups: whether its parameters have the leading axes that `vmap` adds.
       is_repeated: whether backward computes it again, even where XLA could keep forward's result.
     """
 
     noun: ClassVar[str] = "layer"
-    parameters: ClassVar[tuple[str, ...]] = ()
     mixes_channels: ClassVar[bool] = False
+    is_channels_last: ClassVar[bool] = False
     takes_groups: ClassVar[bool] = True
     is_repeated: bool = dataclasses.field(default=False, kw_only=True)
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        """The names of its operands beside x. Each has a gradient."""
+        return ()
+
+    @property
+    def keeps_result(self) -> bool:
+        """Whether backward reads its result."""
+        return False
 
     @abc.abstractmethod
     def __call__(self, problem: "Problem", x: jax.Array, arrays: dict[str, jax.Array]) -> jax.Array:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_cudnn_bn._ops import gate
-from jax_cudnn_bn._ops.call import Stage
+from jax_cudnn_bn._ops.call import Call, Stage
 from jax_cudnn_bn._ops.operands import COTANGENTS, Arrays, only
 from jax_cudnn_bn._ops.problem import Problem
 
@@ -105,8 +105,8 @@ def is_small_dense_batch(problem: Problem) -> bool:
     return isinstance(rows, int) and 0 < rows <= _MOST_ROWS_OF_SMALL_BATCH
 
 
-def inverse_deviation(problem: Problem, var: jax.Array) -> jax.Array:
-    return lax.rsqrt(var + problem.norm.epsilon)
+def inverse_deviation(call: Call, var: jax.Array) -> jax.Array:
+    return lax.rsqrt(var + call.norm.epsilon)
 
 
 def _moments(problem: Problem, arrays: Arrays) -> Arrays:

@@ -85,7 +85,8 @@ def given_names(problem: Problem) -> tuple[str, ...]:
 def for_backward(call: Call, given: Arrays, results: Arrays) -> Arrays:
     """What a backward stage needs of its forward stage's operands and results."""
     kept = given if call.keeps_residual else without(given, "residual")
-    return kept | only(results, *STATS, "gate", *("y", "y_mean") * call.measures)
+    keeps_y = call.measures or bool(call.layer and call.layer.keeps_result)
+    return kept | only(results, *STATS, "gate", "y_mean", *["y"] * keeps_y)
 
 
 def result_names(stage: Stage, call: Call) -> tuple[str, ...]:

@@ -23,6 +23,7 @@ class Pointwise(Layer):
 
     parameters = ("weights",)
     mixes_channels = True
+    is_channels_last = True
     takes_groups = False
 
     inputs: int

@@ -62,6 +62,11 @@ BN_DEVICE int SameInWarp(int value) { return __shfl_sync(~0u, value, 0); }
 // Keeps the compiler from working the value out again in every loop. The whole warp must call it.
 BN_DEVICE int KeptInRegister(int value) { return __shfl_sync(~0u, value, threadIdx.x); }
 
+// Keeps the compiler from holding on to values that it has read from memory.
+BN_DEVICE void ForgetMemory() { asm volatile("" ::: "memory"); }
+
+BN_DEVICE int CountBits(uint32_t bits) { return __popc(bits); }
+
 // Tells L2 whether data will be read again.
 class CachePolicy {
  public:
@@ -113,6 +118,17 @@ BN_DEVICE void StartPacketCopyOrZeros(void* shared, const void* global, bool cop
                : "memory");
 }
 
+// From `global + index * step`. Unless it `copies`, that need not be a valid address.
+BN_DEVICE void StartPacketCopyOrZeros(void* shared, const void* global, uint32_t index,
+                                      uint32_t step, bool copies) {
+  asm volatile(
+      "{.reg .pred p; .reg .b64 address; setp.eq.b32 p, %4, 0; mad.wide.u32 address, %2, %3, %1;"
+      "cp.async.cg.shared.global [%0], [address], 16, p;}"
+      :
+      : "r"(SharedAddress(shared)), "l"(global), "r"(index), "r"(step), "r"(int{copies})
+      : "memory");
+}
+
 template <typename Word>
 BN_DEVICE void StartWordCopy(Word* shared, const void* global, CachePolicy policy, bool enabled) {
   asm volatile(
@@ -155,6 +171,15 @@ BN_DEVICE void StoreByte(void* global, uint32_t byte, CachePolicy policy, bool e
   asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.L2::cache_hint.u8 [%0], %1, %2;}"
                :
                : "l"(global), "r"(byte), "l"(policy.bits), "r"(int{enabled}));
+}
+
+// At `global + index * step`, which takes one instruction.
+BN_DEVICE void StoreWord(void* global, uint32_t index, uint32_t step, uint32_t word, bool enabled) {
+  asm volatile(
+      "{.reg .pred p; .reg .b64 address; setp.ne.b32 p, %4, 0; mad.wide.u32 address, %1, %2, %0;"
+      "@p st.global.b32 [address], %3;}"
+      :
+      : "l"(global), "r"(index), "r"(step), "r"(word), "r"(int{enabled}));
 }
 
 BN_DEVICE void StorePacket(void* global, const uint32_t (&words)[4], CachePolicy policy,

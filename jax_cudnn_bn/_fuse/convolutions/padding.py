@@ -1,6 +1,5 @@
 """A convolution that reads y is spared the padded copies that would be made for it."""
 
-import functools
 from numbers import Integral
 
 import jax
@@ -9,7 +8,6 @@ from jax import lax
 from jax.extend.core import primitives
 
 from jax_cudnn_bn._fuse import matching, nvidia
-from jax_cudnn_bn._fuse.convolutions import depthwise
 from jax_cudnn_bn._fuse.graph import Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.nvidia import Form, Operation
@@ -43,7 +41,7 @@ def merge_explicit(context: Context, unit: Unit) -> None:
 
 
 def spare_copies(context: Context, unit: Unit) -> None:
-    # Both forms multiply more values by zero, which would not hide a NaN. Without a residual or a
+    # It multiplies more values by zero, which would not hide a NaN. Without a residual or a
     # branch, a NaN fills its whole channel anyway.
     problem, y = unit.problem, matching.after(context.graph, unit).end
     merged = next((node for node in unit.beside if _is_plain(node)), None)
@@ -61,27 +59,10 @@ def spare_copies(context: Context, unit: Unit) -> None:
     sizes = type_of(y).size, type_of(node.result).size
     pays = all(isinstance(size, int) for size in sizes) and 0 < 3 * sizes[1] <= sizes[0]
     is_copied = any(low < high for low, high in node.eqn.params["padding"])
-    evens = pays and is_copied and not context.scope.xla_fuses_convolutions
-    is_direct = problem.mask_shape is None and depthwise.pays(node)
-    if evens:
+    if pays and is_copied and not context.scope.xla_fuses_convolutions:
         unit.problem = problem.with_surroundings(reader="memory")
-    if (
-        changes := ["is padded evenly"] * evens
-        + ["gets its input gradient in one pass"] * is_direct
-    ):
-        nvidia.rewrite(unit, Form.of(node, _without_copies, evens, is_direct))
-        unit.notes.append(f"on NVIDIA GPUs, the convolution after it {' and '.join(changes)}")
-
-
-def _without_copies(
-    convolution: Operation, evens: bool, is_direct: bool, *operands: jax.Array
-) -> jax.Array:
-    convolve: depthwise.Convolve = (
-        functools.partial(evenly_padded, convolution) if evens else convolution
-    )
-    if is_direct:
-        convolve = depthwise.with_direct_gradient(convolve, convolution.params)
-    return convolve(*operands)
+        nvidia.rewrite(unit, Form.of(node, evenly_padded))
+        unit.notes.append("on NVIDIA GPUs, the convolution after it is padded evenly")
 
 
 def evenly_padded(convolution: Operation, x: jax.Array, weights: jax.Array) -> jax.Array:

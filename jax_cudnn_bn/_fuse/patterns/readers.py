@@ -59,6 +59,7 @@ def hand_out_twins(graph: Graph, units: Iterable[Unit]) -> Graph:
 def _reaches_memory(context: Context, value: Var) -> bool:
     return any(
         node.eqn.primitive in _OPAQUE
+        or node in context.reserved
         or (node in context.owners and not context.owners[node].is_left_to_xla)
         or (views.is_reshape(node) and _reaches_memory(context, node.result))
         for node in context.graph.readers(value)
@@ -67,6 +68,8 @@ def _reaches_memory(context: Context, value: Var) -> bool:
 
 def _pads(context: Context, node: Node) -> bool:
     """cuDNN pads both sides alike, so XLA does the rest, as for "SAME" at a stride of 2."""
+    if node in context.reserved:
+        return False
     if node.eqn.primitive is primitives.conv_general_dilated_p:
         is_uneven = any(low != high for low, high in node.eqn.params["padding"])
         return is_uneven and not context.scope.xla_fuses_convolutions

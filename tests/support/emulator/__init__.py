@@ -20,6 +20,8 @@ _SOURCES = (
     *sorted(CC.glob("cuda/*/*.cu")),
     *PLANNER,
     *LINEAR_PLANNER,
+    *sorted(CC.glob("cuda/depthwise/*.cc")),
+    CC / "ffi/depthwise_handlers.cc",
     CC / "ffi/linear_handlers.cc",
     CC / "ffi/pool_handlers.cc",
     CC / "ffi/buffers.cc",

@@ -8,6 +8,7 @@
 #include "cuda/common/device.h"
 #include "cuda/common/memory.h"
 #include "ffi/cuda_handlers.h"
+#include "ffi/depthwise_handlers.h"
 #include "ffi/linear_handlers.h"
 #include "ffi/pool_handlers.h"
 #include "grid.h"
@@ -41,6 +42,7 @@ const std::vector<bn::ffi::Target>& Targets() {
     auto all = bn::ffi::CudaHandlers();
     for (const auto& target : bn::ffi::LinearHandlers()) all.push_back(target);
     for (const auto& target : bn::ffi::PoolHandlers()) all.push_back(target);
+    for (const auto& target : bn::ffi::DepthwiseHandlers()) all.push_back(target);
     return all;
   }();
   return targets;

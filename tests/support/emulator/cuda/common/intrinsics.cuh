@@ -32,6 +32,8 @@ inline int LaneOfThread() { return ThreadIndex() % kWarpThreads; }
 inline void SyncRoles() { SyncBlock(); }
 inline int KeptInRegister(int value) { return value; }
 inline int SameInWarp(int value) { return value; }
+inline void ForgetMemory() {}
+inline int CountBits(uint32_t bits) { return __builtin_popcount(bits); }
 
 inline uint32_t SwapInWarp(uint32_t value, int distance) {
   return emulator::ShareInWarp({value})[LaneOfThread() ^ distance][0];
@@ -55,6 +57,10 @@ inline void StartPacketCopyOrZeros(void* shared, const void* global, bool copies
   alignas(kPacketBytes) static constexpr char kZeros[kPacketBytes] = {};
   emulator::StartCopy(shared, copies ? global : kZeros, kPacketBytes);
 }
+inline void StartPacketCopyOrZeros(void* shared, const void* global, uint32_t index, uint32_t step,
+                                   bool copies) {
+  StartPacketCopyOrZeros(shared, static_cast<const char*>(global) + uint64_t{index} * step, copies);
+}
 inline void LoadConstantPacket(const void* global, uint32_t (&words)[4], bool enabled) {
   if (enabled) std::memcpy(words, global, sizeof(words));
 }
@@ -72,6 +78,9 @@ void AwaitCopies() {
 inline void PrefetchToL2(const void*) {}
 inline void StoreByte(void* global, uint32_t byte, CachePolicy, bool enabled) {
   if (enabled) *static_cast<uint8_t*>(global) = byte;
+}
+inline void StoreWord(void* global, uint32_t index, uint32_t step, uint32_t word, bool enabled) {
+  if (enabled) std::memcpy(static_cast<char*>(global) + uint64_t{index} * step, &word, sizeof(word));
 }
 inline void StorePacket(void* global, const uint32_t (&words)[4], CachePolicy, bool enabled) {
   if (enabled) std::memcpy(global, words, sizeof(words));
@@ -212,6 +221,16 @@ auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->plan), std
   if (p->plan.slices > 1) words += " slices";
   if (p->plan.tiles > int64_t{p->plan.row_blocks} * p->plan.stages) words += " ring";
   if (p->plan.strips > 4) words += " many_strips";
+  return words;
+}
+template <typename Parameters>
+auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->cuts), std::string()) {
+  std::string words = "depthwise stages=" + std::to_string(p->cuts.tiling.stages);
+  if (p->cuts.slices.value() > 1) words += " slices";
+  if (p->cuts.rows.tiles.value() > 1) words += " bands";
+  if (p->cuts.columns.tiles.value() > 1) words += " columns";
+  if (p->cuts.tiles > 2 * p->cuts.parts) words += " turns";
+  if (p->cuts.parts > 8) words += " many_parts";
   return words;
 }
 inline std::string Mechanisms(const void*, const Grid&) { return "tiny"; }

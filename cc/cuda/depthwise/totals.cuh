@@ -1,0 +1,42 @@
+// Merges what the parts of a pass have left in the workspace, in a fixed order.
+#pragma once
+
+#include "cuda/depthwise/tile.cuh"
+
+namespace bn::cuda::depthwise {
+
+inline constexpr int kTotalThreads = 256;
+inline constexpr int kTotalLoads = 8;
+
+// So many threads share an entry that each loads about once.
+BN_HOST_DEVICE int Sharers(int parts) {
+  int sharers = 1;
+  while (sharers < 32 && sharers * kTotalLoads < parts) sharers *= 2;
+  return sharers;
+}
+
+template <typename Summary>
+Grid GridForTotals(const Plan& plan, int entries) {
+  return {CeilDiv(entries, kTotalThreads / Sharers(plan.parts)), kTotalThreads,
+          kTotalThreads * static_cast<int>(sizeof(Summary))};
+}
+
+// The workspace is [parts, entries]. Calls `store(entry, total)` once for each.
+template <typename Summary, typename Store>
+BN_DEVICE void ForEachTotal(const Parameters& p, int entries, Store store) {
+  const int sharers = Sharers(p.cuts.parts);
+  const int width = kTotalThreads / sharers;
+  const int entry = BlockIndex() * width + ThreadIndex() % width;
+  const auto* const parts = static_cast<const Summary*>(p.buffers.workspace.data);
+  auto* const shares = reinterpret_cast<Summary*>(SharedMemory());
+  shares[ThreadIndex()] = MergeEvery<kTotalLoads>(
+      ThreadIndex() / width, sharers, entry < entries ? p.cuts.parts : 0,
+      [&](int part) { return parts[int64_t{part} * entries + entry]; }, Summary{});
+  SyncBlock();
+  if (ThreadIndex() >= width || entry >= entries) return;
+  store(entry, MergeEvery<kTotalLoads>(
+                   1, 1, sharers, [&](int sharer) { return shares[sharer * width + ThreadIndex()]; },
+                   shares[ThreadIndex()]));
+}
+
+}  // namespace bn::cuda::depthwise

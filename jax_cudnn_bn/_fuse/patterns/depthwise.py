@@ -1,0 +1,245 @@
+"""A depthwise layer carries the norms beside it.
+
+It joins the call of the norm before it, which it applies as it loads. Without one it gets a call
+of its own. As it stores, it measures for the norm after it, or applies that norm if it is frozen.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Var, primitives
+
+from jax_cudnn_bn import _compat
+from jax_cudnn_bn._fuse import deciding, matching, views
+from jax_cudnn_bn._fuse.convolutions import depthwise
+from jax_cudnn_bn._fuse.convolutions.depthwise import Convolution
+from jax_cudnn_bn._fuse.graph import Graph, Node, type_of
+from jax_cudnn_bn._fuse.matching import Context
+from jax_cudnn_bn._fuse.unit import Operand, Result, Run, Unit, bind
+from jax_cudnn_bn._fuse.views import Path
+from jax_cudnn_bn._ops import norm
+from jax_cudnn_bn._ops.call import Call, Norm, Replicas, Surroundings
+from jax_cudnn_bn._ops.operands import STATS, Arrays, only, without
+from jax_cudnn_bn._ops.problem import Problem
+from jax_cudnn_bn._primitives import frozen, stages
+
+_VECTORS = {"scale": 1, "bias": 0, "mean": 0, "var": 1}
+_OF_NEXT = {name: f"next {name}" for name in _VECTORS}
+
+
+@dataclasses.dataclass(eq=False)
+class _Layer:
+    """A convolution that the kernels will run, and the units that it carries."""
+
+    convolution: Convolution
+    before: Unit | None = None
+    after: Unit | None = None
+
+
+class Layers:
+    """Those of one graph. Their nodes are set aside before any norm grows."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._found: list[tuple[Node, _Layer | str]] = []
+        if context.allows("depthwise") and context.owners:
+            for node, found in depthwise.find_all(context.graph):
+                self._found.append((node, found if isinstance(found, str) else self._tried(found)))
+        layers = [layer for _, layer in self._found if isinstance(layer, _Layer)]
+        self._by_input = {layer.convolution.path.start: layer for layer in layers}
+        self._by_result = {layer.convolution.path.end: layer for layer in layers}
+
+    def claim(self, unit: Unit) -> bool:
+        """Whether a layer will carry a unit that has grown as far as it can."""
+        graph, found = self._context.graph, self._layer_before(unit)
+        if found and not unit.norm.frozen:
+            found[0].after = unit
+        elif found and unit.head and graph.only_reader(unit.head.start) and _is_plain(unit):
+            found[0].after = unit
+            return True
+        path = matching.downstream(graph, unit.y, views.is_reshape)
+        layer = self._by_input.get(path.end)
+        if layer and graph.only_reader(path.end) and self._may_load(unit, layer):
+            layer.before = unit
+        return bool(layer and layer.before is unit)
+
+    def absorb(self, units: dict[Node, Unit]) -> None:
+        """`units` are in the order of the program."""
+        rank, pending = self._context.graph.rank, list(units)[::-1]
+        for node, layer in self._found:
+            while len(pending) > 1 and rank[pending[-1]] < rank[node]:
+                pending.pop()
+            if isinstance(layer, str):
+                units[pending[-1]].notes.append(f"a depthwise layer near it stays: {layer}")
+            else:
+                self._absorb(layer, units[pending[-1]])
+
+    def _tried(self, convolution: Convolution) -> _Layer | str:
+        alone = _without_norm(self._context, convolution)
+        if reason := deciding.refusal(alone, alone.problem.replace(layer=convolution.record)):
+            return reason
+        self._context.reserved.update(convolution.path.nodes)
+        return _Layer(convolution)
+
+    def _layer_before(self, unit: Unit) -> tuple[_Layer, Path] | None:
+        """It comes with the path from its result to the unit's x."""
+        if unit.head is None or unit.problem.layers or "offset" in unit.operands:
+            return None
+        path = matching.upstream(self._context.graph, unit.head.start) + unit.head
+        if (layer := self._by_result.get(path.start)) is None:
+            return None
+        labels = (layer.convolution.path + path).labels
+        is_aligned = [labels[a] for a in unit.problem.stats_axes] == [layer.convolution.channel_axis]
+        return (layer, path) if is_aligned else None
+
+    def _may_load(self, unit: Unit, layer: _Layer) -> bool:
+        convolution = self._on_axes_of(unit, layer)
+        return (
+            convolution is not None
+            and _is_plain(unit)
+            and unit.problem.stats_axes == (convolution.channel_axis,)
+            and not self._waits(list(convolution.operands.values()), unit.y, *unit.results)
+            and not deciding.refusal(unit, unit.problem.replace(layer=convolution.record))
+        )
+
+    def _waits(self, operands: Sequence[Operand], *values: Var) -> bool:
+        sources = [source for operand in operands for source in operand.sources]
+        return self._context.draft.needs(sources, values)
+
+    def _on_axes_of(self, unit: Unit, layer: _Layer) -> Convolution | None:
+        path = matching.downstream(self._context.graph, unit.y, views.is_reshape)
+        return layer.convolution.behind(unit.tail + path)
+
+    def _absorb(self, layer: _Layer, nearest: Unit) -> None:
+        before, after = layer.before, layer.after
+        link = after and self._layer_before(after)
+        needed = [after.operands[n] for n in _VECTORS] if after and after.norm.frozen else []
+        if before and self._waits(needed, before.y, *before.results):
+            before = None
+        carrier = before or _without_norm(self._context, layer.convolution)
+        convolution = self._on_axes_of(carrier, layer) if before else layer.convolution
+        assert convolution
+        carrier.tail = convolution.path
+        carrier.taken += convolution.path.nodes
+        carrier.operands |= convolution.operands
+        carrier.problem = carrier.problem.replace(layer=convolution.record).with_settings(forward_mode=True)
+        carrier.absorbed.append("depthwise")
+        carrier.reason = None
+        if after and link and after.norm.frozen:
+            _finish(carrier, after, link[1])
+        elif after and link:
+            _measure(self._context.graph, carrier, after)
+        if not before:
+            (after or nearest).beside.append(carrier.definition())
+        if not before or (after and after.is_carried):
+            (after or nearest).carriers.append(carrier)
+        self._context.settle(carrier)
+
+
+def _is_plain(unit: Unit) -> bool:
+    """Whether it is a norm and at most an activation, in one type."""
+    problem = unit.problem
+    extras = problem.layers or problem.mask_shape or problem.branch_shape or problem.has_offset
+    has_more = unit.norm.has_residual or unit.norm.copy_dtype is not None or problem.has_mixed_types
+    return not extras and not has_more and type_of(unit.y).dtype == problem.dtype
+
+
+def _without_norm(context: Context, convolution: Convolution) -> Unit:
+    """A norm that changes nothing, on the convolution's input."""
+    x, axis = convolution.path.start, convolution.channel_axis
+    absent = Norm((axis,), type_of(x).dtype, 0, frozen=True, is_stock=True, is_absent=True)
+    call = Call(absent, context.scope.settings, Surroundings(convolutions=True))
+    problem = Problem.of(call, {"x": type_of(x)})
+    full = functools.partial(jnp.full, problem.stats_shape, dtype=problem.stats_dtype)
+    operands = {name: Operand((), functools.partial(full, n)) for name, n in _VECTORS.items()}
+    operands, run = {"x": Operand((x,))} | operands, functools.partial(bind, stages.inference)
+    return Unit(convolution.node.eqn, stages.inference, problem, operands, None, Path.at(x), {}, run)
+
+
+def _measure(graph: Graph, carrier: Unit, unit: Unit) -> None:
+    """The unit's statistics come from the carrier, and it is left to apply them."""
+    measured = unit.measurement or unit
+    replicas = measured.problem.norm.replicas
+    if not (unit.is_training or unit.measurement) or measured.problem.mask_shape:
+        return
+    if carrier.is_training and carrier.norm.replicas != replicas:
+        return
+    carrier.problem = carrier.problem.replace(measures=True).with_norm(replicas=replicas)
+    moments = {name: Var(_statistic_of(carrier)) for name in STATS}
+    carrier.results |= {value: Result(f"y_{name}") for name, value in moments.items()}
+    given = {name: Operand((value,)) for name, value in moments.items()}
+    if unit.measurement:
+        handed_on = dataclasses.replace(unit.measurement, operands=given, run=lambda a, _: a)
+        unit.beside.append(handed_on.definition())
+        unit.measurement = None
+    else:
+        unit.primitive, unit.run = stages.inference, _by_given_statistics
+        unit.operands |= given
+        unit.set_norm(replicas=Replicas())
+    reader = "sum" if _is_squeezed(graph, unit.y) else unit.problem.surroundings.reader
+    unit.problem = unit.problem.with_surroundings(reader=reader, is_measured=True)
+    unit.before.insert(0, "depthwise")
+
+
+def _statistic_of(carrier: Unit) -> Any:
+    y, replicas = type_of(carrier.y), carrier.norm.replicas
+    sharding = y.sharding.update(spec=jax.P(None))
+    aval = jax.core.ShapedArray(carrier.problem.stats_shape, np.dtype(np.float32), sharding=sharding)
+    shared = () if replicas.groups else replicas.names
+    return _compat.with_varying_axes(aval, _compat.varying_axes(y).difference(shared))
+
+
+def _by_given_statistics(arrays: Arrays, call: Call) -> Arrays:
+    return bind(stages.inference, without(arrays, "count"), call) | only(arrays, *STATS)
+
+
+def _is_squeezed(graph: Graph, value: Var) -> bool:
+    """Whether only a mean and a gate read it. XLA can apply the norm in each, and never write y."""
+    readers = [
+        graph.only_reader(matching.downstream(graph, node.result).end) if views.is_view(node) else node
+        for node in graph.readers(value)
+    ]
+    kinds = {node and node.eqn.primitive for node in readers}
+    return kinds == {primitives.reduce_sum_p, primitives.mul_p} and not graph.is_output(value)
+
+
+def _finish(carrier: Unit, unit: Unit, link: Path) -> None:
+    """The carrier applies the unit's frozen norm, and defines its y."""
+    carrier.tail += link + unit.tail
+    carrier.operands |= {own: unit.operands[name] for name, own in _OF_NEXT.items()}
+    following = dataclasses.replace(unit.norm, channel_axes=carrier.norm.channel_axes)
+    carrier.run = functools.partial(_finishing, carrier.run, following)
+    unit.is_carried, unit.reason = True, None
+    unit.before.insert(0, "depthwise")
+
+
+def _finishing(run: Run, following: Norm, arrays: Arrays, call: Call) -> Arrays:
+    def split(arrays: Arrays) -> tuple[Arrays, Arrays]:
+        vectors = {name: arrays[own] for name, own in _OF_NEXT.items()}
+        return without(arrays, *_OF_NEXT.values()), vectors
+
+    def on_store(arrays: Arrays) -> Arrays:
+        (own, vectors), layer = split(arrays), call.layer
+        gain = vectors["scale"] * norm.inverse_deviation(Call(following), vectors["var"])
+        shift = (own.get("shift", 0) - vectors["mean"]) * gain + vectors["bias"]
+        layer = dataclasses.replace(layer, finishes=True, activation=following.activation)  # type: ignore[type-var]
+        return run(own | {"gain": gain, "shift": shift}, call.replace(layer=layer))
+
+    def afterwards(arrays: Arrays) -> Arrays:
+        own, vectors = split(arrays)
+        results = run(own, call)
+        return results | frozen.formula(vectors | {"x": results["y"]}, Call(following))
+
+    # Backward needs the layer's own result, unless y tells the slope. In float32 it always does:
+    # a scale's gradient that is summed from the taps' has no digits to spare there.
+    function = following.activation
+    if following.dtype.itemsize < 4 and (function is None or function.only_selects):
+        return on_store(arrays)
+    either = jax.custom_jvp(on_store)
+    either.defjvp(functools.partial(jax.jvp, afterwards))
+    return either(arrays)
