@@ -19,8 +19,10 @@ _LABELS = {
     "keras_resnet50": "ResNet-50, Keras",
     "resnet18": "ResNet-18, Equinox",
     "mobilenet_v2": "MobileNetV2, NNX",
+    "mobilenet_v2_float32": "MobileNetV2 in float32, NNX",
     "mobilenet_v3": "MobileNetV3-Large, NNX",
     "efficientnet_b0": "EfficientNet-B0, NNX",
+    "conformer": "Conformer convolutions, Linen",
     "unet": "U-Net, Linen",
     "densenet121": "DenseNet-121, Linen",
 }
@@ -47,16 +49,18 @@ def draw(rows: Sequence[Row], device: str) -> Figure:
     rows = [row for row in rows if device in row["device"] and row["batch"] == _BATCH]
     if not rows:
         raise ValueError(f"no model has a published result on {device!r} at batch {_BATCH}")
-    models = list(dict.fromkeys(row["model"] for row in rows))
+    models = sorted({row["model"] for row in rows}, key=list(_LABELS).index)
     figure = Figure(figsize=(9, 1.3 + 0.3 * len(models)), layout="constrained")
     panels = figure.subplots(1, len(_PANELS), sharex=True, sharey=True)
     for axes, (title, phase, ratio_of) in zip(panels, _PANELS, strict=True):
         ratios = {row["model"]: ratio_of(row) for row in rows if row["phase"] == phase}
         _draw_panel(axes, [ratios.get(model) for model in models], ratio_of is _speed)
         axes.set_title(title, fontsize="medium")
-    panels[0].set_yticks(range(len(models)), [_LABELS.get(model, model) for model in models])
+    panels[0].set_yticks(range(len(models)), [_LABELS[model] for model in models])
     panels[0].set_ylim(len(models) - 0.4, -0.6)
-    figure.suptitle(f"With fuse, relative to the same model without it ({device}, bfloat16)")
+    figure.suptitle(
+        f"With fuse, relative to the same model without it ({device}, bfloat16 unless stated)"
+    )
     return figure
 
 

@@ -22,6 +22,8 @@ class Table:
     values: tuple[str, ...]
 
     def read(self) -> list[Row]:
+        if not (FOLDER / self.name).exists():
+            return []
         with (FOLDER / self.name).open(encoding="utf-8", newline="") as file:
             return list(csv.DictReader(file))
 
@@ -51,6 +53,11 @@ NORMS = Table(
     "norms.csv", ("suite", "layer"), ("count", *(f"{name}_us" for name in (*CONTENDERS, "floor")))
 )
 PATTERNS = Table("patterns.csv", ("pattern", "layer"), ("without_us", "speed"))
+DEPTHWISE = Table(
+    "depthwise.csv",
+    ("layer", "direction"),
+    tuple(f"{name}_us" for name in ("fused", "kernels", "unfused", "xla", "torch", "copy")),
+)
 ACCURACY = Table("accuracy.csv", ("input", "result"), ("cuda", "xla", "cudnn", "Flax"))
 
 

@@ -1,4 +1,4 @@
-"""Times whole steps of real models in bfloat16, on the framework's batch norm and on ours.
+"""Times whole steps of real models, on the framework's batch norm and on ours.
 
 python -m benchmarks.models --compile-time --json models.json
 python -m benchmarks.models --models resnet50 --phases training --kernels
@@ -20,6 +20,7 @@ import jax
 from benchmarks import published, timing
 from benchmarks.models import (
     equinox_resnet,
+    linen_conformer,
     linen_densenet,
     linen_resnet,
     linen_unet,
@@ -28,10 +29,8 @@ from benchmarks.models import (
     zoos,
 )
 from benchmarks.models.case import Case, Data, Phase
-from benchmarks.models.model import WITH_OUR_LAYER, Model, Variant
+from benchmarks.models.model import SIDE, WITH_OUR_LAYER, Model, Variant
 from jax_cudnn_bn import _timing
-
-_SIDE = 224
 
 MODELS: dict[str, Callable[..., Model]] = {
     "resnet50": linen_resnet.resnet50,
@@ -40,7 +39,11 @@ MODELS: dict[str, Callable[..., Model]] = {
     "unet": linen_unet.unet,
     "mobilenet_v3": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.MOBILENET_V3),
     "mobilenet_v2": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.MOBILENET_V2),
+    "mobilenet_v2_float32": functools.partial(
+        nnx_mobilenet.mobilenet, nnx_mobilenet.MOBILENET_V2_FLOAT32
+    ),
     "efficientnet_b0": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.EFFICIENTNET_B0),
+    "conformer": linen_conformer.conformer,
     "resnet18": equinox_resnet.resnet18,
     "haiku_resnet50": zoos.haiku_resnet50,
     "keras_resnet50": zoos.keras_resnet50,
@@ -72,7 +75,7 @@ def parse_arguments() -> argparse.Namespace:
     phases = typing.get_args(Phase)
     add("--phases", nargs="+", choices=phases, default=phases)
     add("--batch", type=int, default=128)
-    add("--side", type=int, default=_SIDE, help="the images' height and width")
+    add("--side", type=int, default=SIDE, help="the images' height and width; scales sequences")
     published.add_options(parser, "--shallow", "keep only each model's first blocks")
     add("--rounds", type=int, default=_timing.ROUNDS, help="how often each variant takes its turn")
     add("--steps", type=int, default=_timing.STEPS, help="steps in a turn")
@@ -83,8 +86,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--json", type=pathlib.Path, help="a file for the measurements")
     arguments = parser.parse_args()
     labels = [label for label, *_ in arguments.variants]
-    if arguments.publish and (labels[:2] != ["original", "stock"] or arguments.side != _SIDE):
-        parser.error(f"--publish needs --side {_SIDE}, and variants that start with original stock")
+    if arguments.publish and (labels[:2] != ["original", "stock"] or arguments.side != SIDE):
+        parser.error(f"--publish needs --side {SIDE}, and variants that start with original stock")
     return arguments
 
 

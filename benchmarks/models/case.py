@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 import jax_cudnn_bn as bn
-from benchmarks.models.model import CLASSES, DTYPE, Model
+from benchmarks.models.model import CLASSES, Model
 from jax_cudnn_bn import _timing
 
 Phase = Literal["training", "finetuning", "inference"]
@@ -32,24 +32,25 @@ class Data:
 
     params: list[np.ndarray]
     stats: list[np.ndarray]
-    images: jax.Array
+    inputs: jax.Array
     labels: jax.Array
 
     @classmethod
     def make(cls, model: Model, batch: int, side: int) -> "Data":
         rng = np.random.default_rng(0)
-        images = rng.standard_normal(model.image_shape(batch, side), np.float32).astype(DTYPE)
+        wanted = model.input_type(batch, side)
+        inputs = rng.standard_normal(wanted.shape, np.float32).astype(wanted.dtype)
         return cls(
             model.initial_leaves(model.params, rng),
             model.initial_leaves(model.stats, rng),
-            jax.device_put(images),
-            jax.device_put(rng.integers(CLASSES, size=len(images), dtype=np.int32)),
+            jax.device_put(inputs),
+            jax.device_put(rng.integers(CLASSES, size=len(inputs), dtype=np.int32)),
         )
 
 
 @dataclasses.dataclass
 class Case:
-    """A step maps `(state, images, labels)` to a new state and a result, and donates the state.
+    """A step maps `(state, inputs, labels)` to a new state and a result, and donates the state.
 
     `record` gathers the measurements, or the error that ended them.
     """
@@ -96,7 +97,7 @@ class Case:
             step = functools.partial(_infer, self.model)
         with bn.config.override(**self.settings):
             self.lowered = jax.jit(step, donate_argnums=0).lower(
-                self._initial_state(), self.data.images, self.data.labels
+                self._initial_state(), self.data.inputs, self.data.labels
             )
 
     def compile(self) -> None:
@@ -128,7 +129,7 @@ class Case:
             self.record["losses"] = self.checked.tolist()
 
     def step(self) -> jax.Array:
-        self.state, result = self.compiled(self.state, self.data.images, self.data.labels)
+        self.state, result = self.compiled(self.state, self.data.inputs, self.data.labels)
         return result
 
     def record_times(self, seconds: list[float]) -> None:
@@ -142,26 +143,26 @@ class Case:
 
 
 def _apply(
-    model: Model, params: list[jax.Array], stats: list[jax.Array], images: jax.Array, training: bool
+    model: Model, params: list[jax.Array], stats: list[jax.Array], inputs: jax.Array, training: bool
 ) -> tuple[jax.Array, list[jax.Array]]:
     logits, updated = model.apply(
         jax.tree.structure(model.params).unflatten(params),
         jax.tree.structure(model.stats).unflatten(stats),
-        images,
+        inputs,
         training,
     )
     return logits.astype(jnp.float32), jax.tree.leaves(updated)
 
 
 def _train(
-    model: Model, training: bool, state: Any, images: jax.Array, labels: jax.Array
+    model: Model, training: bool, state: Any, inputs: jax.Array, labels: jax.Array
 ) -> tuple[Any, jax.Array]:
     """One step of SGD with momentum. Fine-tuning keeps the statistics frozen."""
     params, stats, velocity = state
     rate = LEARNING_RATE if training else FINETUNING_RATE
 
     def loss_fn(params: list[jax.Array]) -> tuple[jax.Array, list[jax.Array]]:
-        logits, updated = _apply(model, params, stats, images, training)
+        logits, updated = _apply(model, params, stats, inputs, training)
         # Every pixel of an image has the image's label.
         own = jnp.broadcast_to((labels % logits.shape[-1]), logits.shape[-2::-1]).T
         return optax.softmax_cross_entropy_with_integer_labels(logits, own).mean(), updated
@@ -172,6 +173,6 @@ def _train(
     return (params, stats, velocity), loss
 
 
-def _infer(model: Model, state: Any, images: jax.Array, labels: jax.Array) -> tuple[Any, jax.Array]:
+def _infer(model: Model, state: Any, inputs: jax.Array, labels: jax.Array) -> tuple[Any, jax.Array]:
     params, stats = state
-    return state, _apply(model, params, stats, images, training=False)[0]
+    return state, _apply(model, params, stats, inputs, training=False)[0]

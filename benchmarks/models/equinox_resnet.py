@@ -92,6 +92,6 @@ def resnet18(variant: Variant, shallow: bool, disable: Sequence[str] = ()) -> Mo
         shapes,
         state,
         bn.fuse(apply, disable=disable) if variant in WITH_FUSE else apply,
-        channels_first=True,
+        example_shape=lambda side: (3, side, side),
         fan_in=lambda shape: math.prod(shape[1:]),
     )

@@ -1,11 +1,11 @@
 """Turns a Linen module into a `Model`."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 
 import jax_cudnn_bn as bn
 import jax_cudnn_bn.linen
@@ -19,10 +19,12 @@ def norm_of(variant: Variant) -> type[nn.BatchNorm]:
 def model_of(net: nn.Module, variant: Variant, disable: Sequence[str], **options: Any) -> Model:
     forward: Any = bn.fuse(net.apply, disable=disable) if variant in WITH_FUSE else net.apply
 
-    def apply(params: Any, stats: Any, images: jax.Array, training: bool) -> tuple[jax.Array, Any]:
+    def apply(params: Any, stats: Any, inputs: jax.Array, training: bool) -> tuple[jax.Array, Any]:
         variables = {"params": params, "batch_stats": stats}
-        logits, updated = forward(variables, images, training, mutable="batch_stats")
+        logits, updated = forward(variables, inputs, training, mutable="batch_stats")
         return logits, updated["batch_stats"]
 
-    shapes = jax.eval_shape(lambda: net.init(jax.random.key(0), jnp.zeros((1, 32, 32, 3)), False))
-    return Model(shapes["params"], shapes["batch_stats"], apply, **options)
+    model = Model(None, None, apply, **options)
+    inputs = model.input_type(batch=1, side=32)
+    shapes = jax.eval_shape(lambda x: net.init(jax.random.key(0), x, False), inputs)
+    return dataclasses.replace(model, params=shapes["params"], stats=shapes["batch_stats"])

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 # The framework's norm or ours, each without and with `fuse`.
 Variant = Literal["original", "stock", "swapped", "fused"]
@@ -16,15 +17,18 @@ WITH_OUR_LAYER, WITH_FUSE = ("swapped", "fused"), ("stock", "fused")
 
 CLASSES = 1000
 DTYPE = jnp.bfloat16
+SIDE = 224
 
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """A classifier, of images or of their pixels, as a pure function.
+    """A classifier, of images, their pixels or sequences, as a pure function.
 
     Attributes:
       params, stats: pytrees of shapes. Their leaves are in the same order in every variant.
-      apply: `(params, stats, images, training) -> (logits, stats)`.
+      apply: `(params, stats, inputs, training) -> (logits, stats)`.
+      example_shape: the shape of one input, given the side of an image.
+      dtype: the inputs' type.
       batch_divisor: for a model that is trained on smaller batches than the others.
       fan_in: a weight's number of inputs, given its shape.
     """
@@ -32,13 +36,14 @@ class Model:
     params: Any
     stats: Any
     apply: Callable[[Any, Any, jax.Array, bool], tuple[jax.Array, Any]]
-    channels_first: bool = False
+    example_shape: Callable[[int], tuple[int, ...]] = lambda side: (side, side, 3)
+    dtype: DTypeLike = DTYPE
     batch_divisor: int = 1
     fan_in: Callable[[tuple[int, ...]], int] = lambda shape: math.prod(shape[:-1])
 
-    def image_shape(self, batch: int, side: int) -> tuple[int, ...]:
+    def input_type(self, batch: int, side: int) -> jax.ShapeDtypeStruct:
         batch = -(-batch // self.batch_divisor)
-        return (batch, 3, side, side) if self.channels_first else (batch, side, side, 3)
+        return jax.ShapeDtypeStruct((batch, *self.example_shape(side)), self.dtype)
 
     def initial_leaves(self, tree: Any, rng: np.random.Generator) -> list[np.ndarray]:
         """Initial values made on the host, which spares compiling each framework's initialisers."""

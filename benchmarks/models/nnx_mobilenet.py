@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 from flax import nnx
 from jax.nn import hard_swish, relu, relu6, silu
+from jax.typing import DTypeLike
 
 import jax_cudnn_bn.nnx
 from benchmarks.models.model import CLASSES, DTYPE, WITH_FUSE, WITH_OUR_LAYER, Model, Variant
@@ -35,6 +36,7 @@ class Design:
       head: the width of the last convolution, then those of any hidden dense layers.
       gate: the two activations of a squeeze and excitation.
       drop_rate: stochastic depth rises to this at the last block.
+      dtype: that of the images and of every layer.
     """
 
     stem: int
@@ -43,6 +45,7 @@ class Design:
     head: tuple[int, ...] = (1280,)
     gate: tuple[Activation, Activation] = (silu, jax.nn.sigmoid)
     drop_rate: float = 0
+    dtype: DTypeLike = DTYPE
 
 
 def _staged(activation: Activation, squeezes: bool, *stages: tuple[int, ...]) -> tuple[Block, ...]:
@@ -75,6 +78,7 @@ MOBILENET_V2 = Design(
     ),
     relu6,
 )
+MOBILENET_V2_FLOAT32 = dataclasses.replace(MOBILENET_V2, dtype="float32")
 EFFICIENTNET_B0 = Design(
     32,
     _staged(
@@ -121,13 +125,14 @@ class ConvNorm(nnx.Module):
         side: int = 1,
         *,
         batch_norm: type[nnx.BatchNorm],
+        dtype: DTypeLike,
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
         self.conv = nnx.Conv(
-            inputs, outputs, (side, side), use_bias=False, dtype=DTYPE, rngs=rngs, **options
+            inputs, outputs, (side, side), use_bias=False, dtype=dtype, rngs=rngs, **options
         )
-        self.norm = batch_norm(outputs, momentum=0.9, dtype=DTYPE, rngs=rngs)
+        self.norm = batch_norm(outputs, momentum=0.9, dtype=dtype, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.norm(self.conv(x))
@@ -136,8 +141,8 @@ class ConvNorm(nnx.Module):
 class SqueezeExcite(nnx.Module):
     def __init__(self, design: Design, block: Block, rngs: nnx.Rngs) -> None:
         self.inner, self.outer = design.gate
-        self.squeeze = nnx.Linear(block.hidden, block.squeezed, dtype=DTYPE, rngs=rngs)
-        self.excite = nnx.Linear(block.squeezed, block.hidden, dtype=DTYPE, rngs=rngs)
+        self.squeeze = nnx.Linear(block.hidden, block.squeezed, dtype=design.dtype, rngs=rngs)
+        self.excite = nnx.Linear(block.squeezed, block.hidden, dtype=design.dtype, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return x * self.outer(self.excite(self.inner(self.squeeze(x.mean((1, 2), keepdims=True)))))
@@ -170,7 +175,7 @@ class InvertedResidual(nnx.Module):
 
 class MobileNet(nnx.Module):
     def __init__(self, design: Design, batch_norm: type[nnx.BatchNorm], rngs: nnx.Rngs) -> None:
-        layer = functools.partial(ConvNorm, batch_norm=batch_norm, rngs=rngs)
+        layer = functools.partial(ConvNorm, batch_norm=batch_norm, dtype=design.dtype, rngs=rngs)
         self.activation, self.drop_rate = design.activation, design.drop_rate
         widths = [design.stem, *(block.outputs for block in design.blocks)]
         self.stem = layer(3, design.stem, 3, strides=2)
@@ -180,7 +185,7 @@ class MobileNet(nnx.Module):
         )
         self.head = layer(widths[-1], design.head[0])
         self.dense = nnx.List(
-            nnx.Linear(*pair, dtype=DTYPE, rngs=rngs)
+            nnx.Linear(*pair, dtype=design.dtype, rngs=rngs)
             for pair in zip(design.head, (*design.head[1:], CLASSES), strict=True)
         )
 
@@ -215,4 +220,4 @@ def mobilenet(
         key = jax.random.key(images[0, 0, 0, 0].astype("int32")) if training else None
         return forward(images, key), nnx.state(net, nnx.BatchStat)
 
-    return Model(param_shapes, stat_shapes, apply)
+    return Model(param_shapes, stat_shapes, apply, dtype=design.dtype)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,9 +43,9 @@ class Results(NamedTuple):
     gradients: Primals
 
 
-def rotation(case: Case) -> int:
+def rotation(moved_bytes: int) -> int:
     """How many batches it takes for none to be in the cache when its turn comes."""
-    return min(REPEATS, 1 + math.ceil(BEYOND_CACHE_BYTES / case.floor_bytes))
+    return min(REPEATS, 1 + math.ceil(BEYOND_CACHE_BYTES / moved_bytes))
 
 
 def make_batch(case: Case, seed: jax.Array) -> Batch:
@@ -85,13 +85,17 @@ def largest_error(case: Case, batch: Batch, results: Results) -> jax.Array:
     primals, dy = jax.tree.map(lambda a: a.astype(jnp.float32), (batch.primals, batch.dy))
     activation = ACTIVATIONS[case.activation]
     y, pullback = jax.vjp(lambda p: activation(_pre_activation(case, p, batch.mask)), primals)
+    return worst_difference(Results(y, *pullback(dy)), results)
+
+
+def worst_difference(expected: Any, actual: Any) -> jax.Array:
+    """Between two pytrees, as a share of each expected array's largest value."""
 
     def error(expected: jax.Array, actual: jax.Array) -> jax.Array:
         difference = jnp.abs(actual.astype(jnp.float32) - expected)
         return jnp.nan_to_num(difference, nan=jnp.inf).max() / jnp.abs(expected).max()
 
-    errors = jax.tree.map(error, Results(y, *pullback(dy)), results)
-    return jnp.stack(jax.tree.leaves(errors)).max()
+    return jnp.stack(jax.tree.leaves(jax.tree.map(error, expected, actual))).max()
 
 
 def _pre_activation(case: Case, primals: Primals, mask: jax.Array | None) -> jax.Array:

@@ -45,7 +45,7 @@ def torch_jobs(case: Case, batches: Sequence[Batch]) -> list[Job]:
         leaves, structure = jax.tree.flatten(primals)
         return Results(y, structure.unflatten(torch.autograd.grad(y, leaves, dy)))
 
-    return [Job(launch, _synchronise)]
+    return [Job(launch, synchronise)]
 
 
 class GraphPlans:
@@ -84,7 +84,7 @@ class GraphPlans:
                     run(buffers | primals._asdict() | inputs)
                 return Results(buffers["y"], gradients)
 
-            return Job(launch, _synchronise)
+            return Job(launch, synchronise)
 
         pairs = itertools.product(self._load(case, "forward"), self._load(case, "backward"))
         return [job(pair) for pair in pairs]
@@ -100,7 +100,7 @@ def to_jax(results: Results) -> Results:
 
     def take(tensor: torch.Tensor) -> jax.Array:
         copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-        _synchronise()
+        synchronise()
         return jax.dlpack.from_dlpack(copy)
 
     copies = jax.tree.map(take, results)
@@ -115,7 +115,7 @@ def _to_torch(batch: Batch) -> Any:
     return tensors._replace(running=tuple(tensor.clone() for tensor in tensors.running))
 
 
-def _synchronise(_: Any = None) -> None:
+def synchronise(_: Any = None) -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
 

@@ -61,7 +61,10 @@ class _Bench:
     def __init__(self, cases: Sequence[Case], programs: dict[tuple[Case, str], Any]) -> None:
         self._programs = programs
         self._batches = {
-            case: [self._program(case, "data")(np.uint32(i)) for i in range(data.rotation(case))]
+            case: [
+                self._program(case, "data")(np.uint32(i))
+                for i in range(data.rotation(case.floor_bytes))
+            ]
             for case in cases
         }
 

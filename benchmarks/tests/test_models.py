@@ -12,6 +12,11 @@ from benchmarks.models.case import Case, Data
 pytestmark = pytest.mark.slow
 
 
+def traced(model):
+    apply = jax.make_jaxpr(lambda *arguments: model.apply(*arguments, True))
+    return apply(model.params, model.stats, model.input_type(2, 32))
+
+
 def calls_in(jaxpr):
     for eqn in jaxpr.eqns:
         yield from [eqn.params["call"]] if eqn.primitive.name.startswith("batch_norm") else []
@@ -37,9 +42,7 @@ def test_every_activation_and_shortcut_is_fused(name, activations, residuals):
         assert jax.tree.leaves(getattr(fused, part)) == jax.tree.leaves(getattr(original, part))
 
     def calls(model):
-        images = jax.ShapeDtypeStruct(model.image_shape(2, 32), jax.numpy.bfloat16)
-        step = jax.make_jaxpr(lambda *a: model.apply(*a, True))(model.params, model.stats, images)
-        return list(calls_in(step))
+        return list(calls_in(traced(model)))
 
     found = calls(fused)
     assert not calls(original)
@@ -47,6 +50,18 @@ def test_every_activation_and_shortcut_is_fused(name, activations, residuals):
     assert sum(call.norm.has_residual for call in found) == residuals
     assert not any(call.surroundings.reader == "unknown" for call in found)
     assert found[-1].surroundings.reader == ("memory" if name == "unet" else "sum")
+
+
+def test_the_float32_model_has_no_narrower_type():
+    assert "bf16" in str(traced(command.MODELS["mobilenet_v2"]("original", True)))
+    assert "bf16" not in str(traced(command.MODELS["mobilenet_v2_float32"]("original", True)))
+
+
+def test_the_conformer_has_its_stated_size_and_only_its_batch_norms_are_fused():
+    model = command.MODELS["conformer"]("stock", False)
+    assert model.input_type(128, 224) == jax.ShapeDtypeStruct((64, 500, 512), "bfloat16")
+    activations = [call.norm.activation for call in calls_in(traced(model))]
+    assert [activation.name for activation in activations if activation] == ["silu"] * 4
 
 
 def test_a_failed_or_wrong_variant_is_reported():

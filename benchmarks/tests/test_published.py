@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from benchmarks import accuracy, layers, published
+from benchmarks.depthwise import __main__ as depthwise
+from benchmarks.depthwise import cases as depthwise_cases
 from benchmarks.models import __main__ as models
 from benchmarks.ops import __main__ as ops
 from benchmarks.ops import cases
@@ -43,6 +45,8 @@ def test_every_published_row_is_one_that_a_benchmark_measures():
         assert row["layer"] in [case.name for case in cases.SUITES[row["suite"]]]
     for row in published.PATTERNS.read():
         assert row["layer"] in map(str, layers.SUITES[row["pattern"]])
+    names = {str(each) for layer in depthwise.LAYERS for each in (layer, layer.tenfold())}
+    assert {row["layer"] for row in published.DEPTHWISE.read()} <= names
     assert {row["model"] for row in published.MODELS.read()} <= set(models.MODELS)
     measured = {(label, name) for label, _, names in accuracy.inputs() for name in names}
     assert {(row["input"], row["result"]) for row in published.ACCURACY.read()} == measured
@@ -72,11 +76,31 @@ def test_the_pattern_benchmark_publishes(run, monkeypatch):
     assert (row["commit"], row["layer"]) == ("abc", str(layer)) and float(row["speed"]) > 0
 
 
+def test_the_depthwise_benchmark_publishes_even_to_a_new_file(run, monkeypatch):
+    layer = depthwise_cases.Layer((6,), 8, batch=2)
+    monkeypatch.setattr(depthwise, "LAYERS", [layer])
+    (published.FOLDER / published.DEPTHWISE.name).unlink(missing_ok=True)
+    run(depthwise, "--contenders copy --publish abc")
+    forward, backward = published.DEPTHWISE.read()
+    assert (forward["layer"], backward["direction"]) == (str(layer), "backward")
+    assert float(forward["copy_us"]) > 0 and not forward["fused_us"]
+
+
+def test_the_chart_has_a_place_for_every_model_once_it_is_published():
+    pytest.importorskip("matplotlib")
+    from benchmarks import chart
+
+    row = published.MODELS.read()[0] | {"device": "H100", "batch": "128"}
+    for names in ["unet"], list(models.MODELS):
+        figure = chart.draw([row | {"model": name} for name in names], "H100")
+        assert len(figure.axes[0].get_yticklabels()) == len(names)
+
+
 @pytest.mark.parametrize("agrees", [True, False])
 def test_the_model_benchmark_publishes_only_right_results(agrees, run, monkeypatch):
     unet = models.MODELS["unet"]
     monkeypatch.setitem(models.MODELS, "unet", lambda variant, **_: unet(variant, True))
-    monkeypatch.setattr(models, "_SIDE", 8)
+    monkeypatch.setattr(models, "SIDE", 8)
     command = "--models unet --phases inference --variants original stock --batch 4 --publish abc"
     if agrees:
         run(models, command)
@@ -93,6 +117,7 @@ def test_the_model_benchmark_publishes_only_right_results(agrees, run, monkeypat
     [
         (ops, "wide --dry-run"),
         (layers, "fold --dry-run"),
+        (depthwise, "--dry-run"),
         (models, "--shallow"),
         (models, "--side 32"),
         (models, "--variants original fused"),

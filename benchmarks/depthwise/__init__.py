@@ -1,0 +1,1 @@
+"""A depthwise layer between two norms: `python -m benchmarks.depthwise`."""
