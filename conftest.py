@@ -18,7 +18,7 @@ import pytest
 
 import jax_cudnn_bn as bn
 from jax_cudnn_bn._kernels import extension
-from tests.support import emulator, harness, mock_cudnn
+from tests.support import cpu_compiler, emulator, harness, mock_cudnn
 
 jax.config.update("jax_num_cpu_devices", harness.HOST_DEVICES)
 if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
@@ -45,10 +45,15 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item in kept]
 
 
-def pytest_runtest_setup(item):
-    # Optimising for the CPU takes a quarter of the time, and matters only to the tests of accuracy.
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
     needs_optimiser = item.nodeid.startswith("tests/api/") or item.get_closest_marker("accuracy")
-    jax.config.update("jax_disable_most_optimizations", not (needs_optimiser or harness.has_gpu()))
+    as_for_users = needs_optimiser or harness.has_gpu()
+    with contextlib.nullcontext() if as_for_users else cpu_compiler.hurried():
+        return (yield)
+
+
+def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not harness.has_gpu():
         lack = "JAX sees no NVIDIA GPU"
     elif item.get_closest_marker("extension") and extension.failure():
