@@ -85,20 +85,34 @@ def _is_stem(node: Node) -> bool:
 def by_rows(convolution: Operation, x: jax.Array, weights: jax.Array) -> jax.Array:
     """Each row of a window moves into the channels: 7×7 over 3 becomes 7×1 over 21.
 
-    No value of the image meets a weight that it would not have met. The rows are several times
-    the image's size, so backward makes them again.
+    Where that is smaller, a row is read as two parts, one stride apart: at stride 2, 7×2 over 15.
+    No value of the image meets a weight of zero that it would not have met. The rows are several
+    times the image's size, so backward makes them again.
     """
     params, (x, weights) = convolution.params, _channels_last(convolution, x, weights)
     (*strides, stride), (*padding, (low, high)) = params["window_strides"], params["padding"]
+    weights = _in_parts(weights, stride)
     size, zero = weights.shape[-2], np.zeros((), x.dtype)
     x = lax.pad(x, zero, [(0, 0, 0)] * (x.ndim - 2) + [(low, high, 0), (0, 0, 0)])
     span = (x.shape[-2] - size) // stride * stride + 1
     rows = jnp.concatenate([x[..., tap : tap + span : stride, :] for tap in range(size)], -1)
-    weights = lax.collapse(weights, -2)[..., None, :]
     spare = [(0, 0, 0)] * (x.ndim - 1) + [(0, -rows.shape[-1] % _PACKET, 0)]
-    rows, weights = lax.pad(rows, zero, spare), lax.pad(weights, zero, spare)
+    rows, weights = lax.pad(rows, zero, spare), lax.pad(lax.collapse(weights, -2), zero, spare)
     result = _convolve(convolution, rows, weights, (*strides, 1), (*padding, (0, 0)))
     return _in_own_layout(convolution, result)
+
+
+def _in_parts(weights: jax.Array, stride: int) -> jax.Array:
+    """With a new axis for the parts of a row. Each has half of any weight that they share."""
+    *_, size, inputs = weights.shape
+    whole, part = (math.ceil(taps * inputs / _PACKET) for taps in (size, size - stride))
+    # Half of a small float16 weight would be rounded, perhaps to zero.
+    if size < 2 * stride or part == whole or weights.dtype == jnp.float16:
+        return weights[..., None, :, :]
+    shares = np.ones((size, inputs), weights.dtype)
+    shares[stride:-stride] = 0.5
+    weights = weights * lax.expand_dims(shares, range(weights.ndim - 2))
+    return jnp.stack([weights[..., :-stride, :], weights[..., stride:, :]], -3)
 
 
 def by_space_to_depth(

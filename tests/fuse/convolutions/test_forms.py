@@ -35,6 +35,7 @@ def assert_same_convolution(rewrite, x, weights, *args, **options):
     [
         (("NHWC", "HWIO", "NHWC"), (2, 8, 8, 3), (3, 3, 3, 8), (1, 1), "SAME"),
         (("NHWC", "HWIO", "NHWC"), (2, 16, 16, 3), (7, 7, 3, 8), (2, 2), [(3, 3), (3, 3)]),
+        (("NCHW", "OIHW", "NCHW"), (2, 4, 9, 14), (8, 4, 2, 6), (1, 3), [(0, 1), (-1, 4)]),
         (("NCHW", "OIHW", "NCHW"), (2, 1, 11, 14), (8, 1, 3, 5), (2, 3), "SAME"),
         (("CHWN", "IHWO", "HNCW"), (4, 12, 9, 2), (4, 3, 4, 8), (4, 1), [(-1, 0), (0, 2)]),
         (("NWC", "WIO", "NWC"), (2, 12, 2), (3, 2, 8), (2,), "VALID"),
@@ -131,21 +132,27 @@ def test_a_stem_is_rewritten_for_nvidia_gpus_alone():
 
 
 @pytest.mark.parametrize("statistics", ["frozen", "masked"])
-@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize(
+    ("window", "stride", "dtype", "rows"),
+    [(7, 2, BF16, "7x2x16"), (3, 1, BF16, "3x2x8"), (3, 2, BF16, "3x1x16"), (7, 2, "f2", "7x1x24")],
+)
 def test_a_bad_pixel_spoils_only_the_outputs_that_read_it(
-    any_layer_pays, monkeypatch, statistics, value
+    any_layer_pays, monkeypatch, statistics, value, window, stride, dtype, rows
 ):
-    x, weights = normal(0, (2, 16, 16, 3), BF16), normal(1, (7, 7, 3, 16))
-    x[0, 8, 8, 1], ones = value, np.ones(16, np.float32)
+    x, weights = normal(0, (17, 16, 16, 3), dtype), normal(1, (window, window, 3, 16))
+    # One in each column. The last image is clean, for the mask.
+    x[range(16), range(16), range(16), 1], ones = value, np.ones(16, np.float32)
+    weights[..., 0] = 2**-24  # The least float16.
 
     def function(x, weights):
-        layouts = "NHWC", "HWIO", "NHWC"
-        z = lax.conv_general_dilated(x, weights.astype(BF16), (2, 2), "SAME", None, None, layouts)
+        layouts, strides = ("NHWC", "HWIO", "NHWC"), (stride, stride)
+        z = lax.conv_general_dilated(x, weights.astype(dtype), strides, "SAME", None, None, layouts)
         if statistics == "frozen":
             return bn.batch_norm_inference(z, ones, ones, ones, ones)
-        return bn.batch_norm_training(z, mask=np.arange(2).reshape(2, 1, 1, 1) > 0)[0]
+        return bn.batch_norm_training(z, mask=np.arange(17).reshape(17, 1, 1, 1) == 16)[0]
 
-    assert "16x7x1x24" in harness.lowered_for_cuda(bn.fuse(function), x, weights)
+    assert f"16x{rows}" in harness.lowered_for_cuda(bn.fuse(function), x, weights)
     harness.take_cuda_branches(monkeypatch)
     fused, plain = (np.float32(jax.jit(f)(x, weights)) for f in (bn.fuse(function), function))
     np.testing.assert_allclose(fused, plain, 2**-6, 2**-3)
