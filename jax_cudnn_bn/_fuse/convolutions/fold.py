@@ -3,26 +3,22 @@
 Where that would cost accuracy, the layer and the pool around the norm can still be rewritten.
 """
 
+import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var
 
-from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse import matching, nvidia
-from jax_cudnn_bn._fuse.convolutions import stem
+from jax_cudnn_bn._fuse.convolutions import folded, products, stem
 from jax_cudnn_bn._fuse.graph import Atom, Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.patterns import activation, max_pool
 from jax_cudnn_bn._fuse.patterns.max_pool import Pool
 from jax_cudnn_bn._fuse.unit import Operand, Run, Unit
 from jax_cudnn_bn._fuse.views import Path
-from jax_cudnn_bn._ops import norm
-from jax_cudnn_bn._ops.activations import Activation
 from jax_cudnn_bn._ops.call import Call
 from jax_cudnn_bn._ops.operands import Arrays
 from jax_cudnn_bn._ops.problem import Problem
@@ -61,26 +57,32 @@ def absorb(context: Context, unit: Unit) -> str | None:
             unit.run = functools.partial(_pooled_first, pool, unit.run)
         return reason
 
-    product = faster or nvidia.Operation.of(node)
-
-    def layer(x: jax.Array, weights: jax.Array) -> jax.Array:
-        weights = _compat.varying_like(weights, x)
-        return path.follow(product(x, weights) if side else product(weights, x))
-
     problem, size = unit.problem, context.scope.size_of(node.result)
     # An epilogue only slows a layer that a pass follows anyway.
     is_last = not pool and (
         problem.norm.activation is None or problem.norm.activation.name == "relu"
     )
     is_large = not isinstance(size, int) or size * problem.dtype.itemsize >= _LEAST_EPILOGUE_BYTES
-    unit.run = functools.partial(
-        _folded, problem, layer, weight_axis, pool or None, is_last and is_large
-    )
+    product = functools.partial(folded.rounding_weights, faster or nvidia.Operation.of(node), side)
+    windows = pool.windows if pool else None
+    both = folded.Folded(problem, product, path, weight_axis, windows, is_last and is_large)
+    unit.run = _run(both, node, side)
     unit.operands |= {"x": Operand((x,)), "weights": Operand((source,), arranged)}
     unit.taken += [node, *path.nodes]
     unit.before.insert(0, "fold")
     unit.notes.append("it is folded into the layer before it")
     return None
+
+
+def _run(both: folded.Folded, node: Node, side: int) -> Run:
+    """Chooses how the scale and variance get their gradients."""
+    dtype, careful = both.problem.dtype, both.scaling_result
+    if dtype == jnp.float32 and not _is_exact(both.problem, node):
+        return both.scaling_weights  # The weights' gradient is finer than operands in TF32.
+    if dtype == jnp.bfloat16 and products.is_product(node):
+        product = functools.partial(products.of_unrounded, nvidia.Operation.of(node), side)
+        careful = dataclasses.replace(both, product=product).scaling_weights
+    return functools.partial(folded.either, both.scaling_weights, careful)
 
 
 def _why_it_does_not_pay(context: Context, unit: Unit, result: Var, weights: Atom) -> str | None:
@@ -99,7 +101,7 @@ def _why_it_does_not_pay(context: Context, unit: Unit, result: Var, weights: Ato
 
 
 def _why_it_cannot(context: Context, unit: Unit, node: Node, x: Atom, is_wide: bool) -> str | None:
-    problem, precision = unit.problem, node.eqn.params["precision"]
+    problem = unit.problem
     if not is_wide:
         return "the layer's weights are in half precision already, and would be rounded twice"
     if problem.dtype == jnp.float16:
@@ -111,46 +113,14 @@ def _why_it_cannot(context: Context, unit: Unit, node: Node, x: Atom, is_wide: b
     source = matching.private_source(context.graph, unit.head)
     if not source or source[1] is not node:
         return "a bias or a cast stays between it and its layer"
-    is_exact = problem.dtype == jnp.float64 or (
-        problem.dtype == jnp.float32 and precision == (lax.Precision.HIGHEST,) * 2
-    )
-    if not is_exact and (not isinstance(x, Var) or x not in context.rounded()):
+    if not _is_exact(problem, node) and (not isinstance(x, Var) or x not in context.rounded()):
         return "no norm comes before its layer, on whose input folding could lose accuracy"
     return None
 
 
-def _folded(
-    problem: Problem,
-    layer: Callable[[jax.Array, jax.Array], jax.Array],
-    weight_axis: int,
-    pool: Pool | None,
-    wants_epilogue: bool,
-    arrays: Arrays,
-    call: Call,
-) -> Arrays:
-    """The weights come unrounded, so that folding rounds them no more often than the model does."""
-    gain = arrays["scale"] * norm.inverse_deviation(problem, arrays["var"])
-    others = [axis for axis in range(arrays["weights"].ndim) if axis != weight_axis]
-    z = layer(
-        arrays["x"], (arrays["weights"] * lax.expand_dims(gain, others)).astype(problem.dtype)
-    )
-    z = max_pool.extremes(pool.windows, z, None) if pool else z
-    sharding = jax.typeof(z).sharding
-    placed = {"out_sharding": sharding if sharding.mesh.explicit_axes else None}
-
-    def spread(vector: jax.Array) -> jax.Array:
-        """Rounded after it is repeated, so that its gradient is summed before it is rounded."""
-        return lax.broadcast_in_dim(vector, z.shape, problem.stats_axes, **placed).astype(z.dtype)
-
-    # XLA hands a sum to cuDNN's own epilogue, but not a difference.
-    if wants_epilogue:
-        z += spread(arrays["bias"] - arrays["mean"] * gain)
-    else:
-        z -= spread(arrays["mean"] * gain - arrays["bias"])
-    z = z + arrays["residual"] if "residual" in arrays else z
-    if function := call.norm.activation:
-        z = _selected(function, z) if function.only_selects else function(z)
-    return {"y": z, "copy": z}
+def _is_exact(problem: Problem, node: Node) -> bool:
+    is_highest = node.eqn.params["precision"] == (lax.Precision.HIGHEST,) * 2
+    return problem.dtype == jnp.float64 or (problem.dtype == jnp.float32 and is_highest)
 
 
 def _pooled_first(pool: Pool, run: Run, arrays: Arrays, call: Call) -> Arrays:
@@ -158,20 +128,6 @@ def _pooled_first(pool: Pool, run: Run, arrays: Arrays, call: Call) -> Arrays:
     direction = Problem.of(call, arrays).spread(jnp.sign(lax.stop_gradient(arrays["scale"])))
     pooled = max_pool.extremes(pool.windows, x, direction.astype(x.dtype))
     return run(arrays | {"x": pooled}, call)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _selected(function: Activation, z: jax.Array) -> jax.Array:
-    """Its slope comes from its result. z then has one use, and cuDNN never writes it."""
-    return function(z)
-
-
-@_selected.defjvp
-def _selected_jvp(function: Activation, z: tuple, dz: tuple) -> tuple[jax.Array, jax.Array]:
-    assert function.is_open
-    y = _selected(function, *z)
-    # Without the barrier, XLA would simplify the comparison to one of z.
-    return y, jnp.where(function.is_open(lax.optimization_barrier(y)), dz[0], 0)
 
 
 def _weights_of(found: tuple[Path, Node], channel_axis: int) -> tuple[int, int] | None:

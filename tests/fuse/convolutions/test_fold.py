@@ -187,10 +187,7 @@ def _hard(case, variables):
     ],
 )
 @pytest.mark.parametrize("head", [computed, lambda x: x], ids=["computed", "given"])
-def test_it_is_within_twice_the_unfused_error(any_layer_pays, request, case, dtype, head):
-    if (case, dtype, head) == ("pixels behind edge filters", BF16, computed):
-        reason = "the scale's gradient is summed from the weights' rounded one: see accuracy.md"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+def test_it_is_within_twice_the_unfused_error(any_layer_pays, case, dtype, head):
     unit = functools.partial(Unit, functools.partial(nn.Conv, 64, (1, 1)), tail=lambda y, x: y)
     unit = functools.partial(unit, head=head)
     variables = variables_of(unit())
@@ -243,14 +240,23 @@ def test_a_norm_that_stays_keeps_its_code_and_says_why(model, options, reason):
 
 
 @pytest.mark.extension
-def test_a_folded_unit_is_one_call_of_cudnn_and_keeps_only_its_result():
-    model = wide(tail=lambda y, x: nn.relu(y + x))
+@pytest.mark.parametrize(("window", "learnt"), [(3, ("layer",)), (1, ("layer", "norm"))])
+def test_a_folded_unit_is_one_call_of_cudnn_and_keeps_only_its_result(window, learnt):
+    layer = functools.partial(nn.Conv, 64, (window, window), use_bias=False)
+    model = wide(layer=layer, tail=lambda y, x: nn.relu(y + x))
     (variables, x), fused = _large(model), bn.fuse(model.apply)
     assert "1 folded into their layers" in str(fused.report(variables, x))
+
+    def gradient(variables, x):
+        def loss(own):
+            y = fused(variables | {"params": variables["params"] | own}, x)
+            return jnp.sin(y).sum().astype(jnp.float32)
+
+        return jax.grad(loss)({name: variables["params"][name] for name in learnt})
+
     with jax.default_matmul_precision(None):
         # One pass makes x.
         assert sum(Program(fused, variables, x).others(x.size).values()) == 2
-        gradient = jax.grad(lambda v, x: jnp.sin(fused(v, x)).sum().astype(jnp.float32))
         assert '"activation_mode":"kRelu"' in Program(gradient, variables, x).text
 
 
