@@ -6,12 +6,12 @@ import hashlib
 import os
 import pathlib
 import subprocess
-import tempfile
 
 ROOT = pathlib.Path(__file__).parents[3]
 CC = ROOT / "cc"
 PLANNER = tuple(sorted(CC.glob("cuda/planner/*.cc")))
 LINEAR_PLANNER = tuple(sorted(CC.glob("cuda/linear/*.cc")))
+_FOLDER = ROOT / "build" / "tests"
 _COMPILER = os.environ.get("CXX", "c++")
 _FLAGS = ("-std=c++17", "-O1", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing")
 _FLAGS += ("-U_FORTIFY_SOURCE",)  # It forbids a jump to another coroutine's stack.
@@ -28,36 +28,42 @@ def _fingerprint(sources, includes):
     return digest.hexdigest()[:16]
 
 
-def _build(sources, includes, library):
+def _kept(path, make):
+    """Has `make` write the file unless it exists. Other processes wait for it."""
+    with path.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            unfinished = path.with_suffix(".part")
+            make(unfinished)
+            unfinished.rename(path)
+    return path
+
+
+def _object(source, includes):
+    """Named by its preprocessed text, so most survive an edited header or another JAX."""
     search = [f"-I{folder}" for folder in (*includes, CC)]
-    with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+    arguments = *_FLAGS, f"-fmacro-prefix-map={ROOT}=.", *search, "-x", "c++", source
+    text = repr((_COMPILER, _FLAGS)) + _run(*arguments, "-E", "-P")
+    path = _FOLDER / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.o"
+    return _kept(path, lambda target: _run(*arguments, "-c", "-o", target))
 
-        def compile_one(source):
-            target = pathlib.Path(scratch, f"{source.parent.name}_{source.name}.o")
-            _run(*_FLAGS, *search, "-x", "c++", "-c", source, "-o", target)
-            return target
 
-        with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(compile_one, sources))
-        linked = pathlib.Path(scratch, library.name)
-        # Symbolic binding keeps these functions apart from their namesakes in the extension.
-        _run("-shared", "-Wl,-Bsymbolic", *objects, "-o", linked)
-        linked.rename(library)
+def _link(sources, includes, library):
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(lambda source: _object(source, includes), sources))
+    # Symbolic binding keeps these functions apart from their namesakes in the extension.
+    _run("-shared", "-Wl,-Bsymbolic", *objects, "-o", library)
 
 
 def _run(*arguments):
     result = subprocess.run([_COMPILER, *arguments], capture_output=True, text=True, check=False)
     if result.returncode:
         raise RuntimeError(f"{_COMPILER} failed:\n{result.stderr}")
+    return result.stdout
 
 
 def compiled(sources, includes=()):
     """The path of a library built from `sources`. `includes` are searched before `cc/`."""
-    folder = ROOT / "build" / "tests"
-    folder.mkdir(parents=True, exist_ok=True)
-    library = folder / f"{_fingerprint(sources, includes)}.so"
-    with library.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not library.exists():
-            _build(sources, includes, library)
-    return library
+    _FOLDER.mkdir(parents=True, exist_ok=True)
+    library = _FOLDER / f"{_fingerprint(sources, includes)}.so"
+    return _kept(library, lambda target: _link(sources, includes, target))
