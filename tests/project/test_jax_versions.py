@@ -127,7 +127,7 @@ class TestFallback:
         sharded = jax.shard_map(own, mesh=mesh, in_specs=jax.P("batch"), out_specs=jax.P("batch"))
         expected = jax.value_and_grad(loss, 1)(lambda x: plain(x, 1, 0, 0)[0], X)
         for norm in (jax.vmap(own, axis_name="batch"), sharded):
-            assert_close(jax.value_and_grad(loss, 1)(norm, X), expected)
+            assert_close(jax.jit(jax.value_and_grad(functools.partial(loss, norm)))(X), expected)
 
     def test_fuse_runs_the_model_as_it_is(self):
         model = nn.BatchNorm(use_running_average=False)
