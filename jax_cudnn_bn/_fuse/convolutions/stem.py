@@ -106,8 +106,9 @@ def _in_parts(weights: jax.Array, stride: int) -> jax.Array:
     """With a new axis for the parts of a row. Each has half of any weight that they share."""
     *_, size, inputs = weights.shape
     whole, part = (math.ceil(taps * inputs / _PACKET) for taps in (size, size - stride))
+    pays = 1 < stride <= size // 2 and part < whole  # At stride 1, whole rows are faster.
     # Half of a small float16 weight would be rounded, perhaps to zero.
-    if size < 2 * stride or part == whole or weights.dtype == jnp.float16:
+    if not pays or weights.dtype == jnp.float16:
         return weights[..., None, :, :]
     shares = np.ones((size, inputs), weights.dtype)
     shares[stride:-stride] = 0.5

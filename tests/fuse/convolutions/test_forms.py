@@ -135,7 +135,12 @@ def test_a_stem_is_rewritten_for_nvidia_gpus_alone():
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize(
     ("window", "stride", "dtype", "rows"),
-    [(7, 2, BF16, "7x2x16"), (3, 1, BF16, "3x2x8"), (3, 2, BF16, "3x1x16"), (7, 2, "f2", "7x1x24")],
+    [
+        (7, 2, BF16, "7x2x16"),
+        (3, 1, BF16, "3x1x16"),
+        (3, 2, BF16, "3x1x16"),
+        (7, 2, "f2", "7x1x24"),
+    ],
 )
 def test_a_bad_pixel_spoils_only_the_outputs_that_read_it(
     any_layer_pays, monkeypatch, statistics, value, window, stride, dtype, rows
