@@ -75,7 +75,6 @@ FOLDED = [
     Layer(56, 24, 144, "relu6"),
     Layer(56, 24, 144, "silu"),
     Layer(28, 256, 256, window=3, kind="grouped"),
-    Layer(28, 192, 192, window=3, kind="depthwise"),
     Layer(28, 128, 64, window=4, stride=2, kind="transposed"),
     Layer(14, 512, 2048, kind="dense"),
 ]
@@ -87,7 +86,7 @@ SUITES = {
 
 
 def groups(layer: Layer) -> int:
-    return {"grouped": 4, "depthwise": layer.inputs}.get(layer.kind, 1)
+    return 4 if layer.kind == "grouped" else 1
 
 
 def product(layer: Layer, x: jax.Array, weights: jax.Array) -> jax.Array:

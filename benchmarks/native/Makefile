@@ -8,16 +8,18 @@ objects = $(patsubst $(ROOT)/cc/%,$(BUILD)/%.o,$(wildcard $(foreach f,$1,$(ROOT)
 NORM_PROGRAMS := $(addprefix $(BUILD)/,streams sweep variants)
 LINEAR_PROGRAMS := $(addprefix $(BUILD)/,linear_sweep linear_variants)
 POOL_PROGRAMS := $(BUILD)/pool_variants
-PROGRAMS := $(NORM_PROGRAMS) $(LINEAR_PROGRAMS) $(POOL_PROGRAMS)
+DEPTHWISE_PROGRAMS := $(addprefix $(BUILD)/,depthwise_sweep depthwise_variants)
+PROGRAMS := $(NORM_PROGRAMS) $(LINEAR_PROGRAMS) $(POOL_PROGRAMS) $(DEPTHWISE_PROGRAMS)
+VARIANTS := $(filter %variants,$(PROGRAMS))
 
 .PHONY: all check
 .SECONDARY:
 
 all: $(PROGRAMS)
 
-check: $(BUILD)/variants $(BUILD)/linear_variants $(POOL_PROGRAMS) $(BUILD)/streams
-	for tool in memcheck racecheck; do for program in variants linear_variants pool_variants; do \
-	  compute-sanitizer --error-exitcode 1 --tool $$tool $(BUILD)/$$program || exit; done; done
+check: $(VARIANTS) $(BUILD)/streams
+	for tool in memcheck racecheck; do for program in $(VARIANTS); do \
+	  compute-sanitizer --error-exitcode 1 --tool $$tool $$program || exit; done; done
 	$(BUILD)/streams
 
 $(BUILD)/%.o: $(ROOT)/cc/%
@@ -31,6 +33,7 @@ $(BUILD)/%.o: %
 $(NORM_PROGRAMS): $(call objects,common planner norm)
 $(LINEAR_PROGRAMS): $(call objects,common linear)
 $(POOL_PROGRAMS): $(call objects,common pool)
+$(DEPTHWISE_PROGRAMS): $(call objects,common depthwise)
 $(PROGRAMS): $(BUILD)/%: $(BUILD)/%.cu.o
 	$(NVCC) $^ -o $@
 

@@ -12,7 +12,7 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
-from jax_cudnn_bn._fuse import deciding
+from jax_cudnn_bn._fuse import deciding, nvidia
 from jax_cudnn_bn._fuse.graph import type_of
 from jax_cudnn_bn._fuse.report import FusedCall
 from jax_cudnn_bn._fuse.unit import Unit
@@ -130,9 +130,9 @@ class Finding:
             side = "after" if apart.problem.layer and apart not in carried else "before"
             notes.insert(0, f"the {layer.noun} {side} it runs apart{again}: {apart.reason}")
             before = before if apart.problem.layer else self.entry.before[self.source_names :]
-        if "stem" in before and target.platform != "cuda":
+        if set(before) & set(nvidia.NAMES) and target.platform != "cuda":
             notes.insert(0, "the convolution before it is rewritten only on NVIDIA GPUs")
-            before = tuple(name for name in before if name != "stem")
+            before = tuple(name for name in before if name not in nvidia.NAMES)
         notes = [*self.entry.notes, *notes]
         return dataclasses.replace(
             self.entry, before=before, passes=passes, notes=tuple(dict.fromkeys(notes))

@@ -13,6 +13,9 @@ from jax_cudnn_bn._fuse import draft
 from jax_cudnn_bn._fuse.graph import Node
 from jax_cudnn_bn._fuse.unit import Unit
 
+# The rewrites of this kind that a report lists before a norm.
+NAMES = ("stem", "excitation")
+
 
 @dataclasses.dataclass(frozen=True)
 class Operation:

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, primitives
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._fuse import checkpoints, obstacles, stock
-from jax_cudnn_bn._fuse.convolutions import fold, padding, rounding, stem, upsampling
+from jax_cudnn_bn._fuse import checkpoints, nvidia, obstacles, stock
+from jax_cudnn_bn._fuse.convolutions import excitation, fold, padding, rounding, stem, upsampling
 from jax_cudnn_bn._fuse.draft import Draft, as_jaxpr
 from jax_cudnn_bn._fuse.findings import Finding
 from jax_cudnn_bn._fuse.graph import Graph, Node, opened
@@ -46,7 +46,8 @@ _ELEMENTWISE: Patterns = (
     ("activation", activation.absorb),
     ("bias", bias.absorb),
 )
-_LAYERS: Patterns = (("stem", stem.absorb), ("max pool", max_pool.absorb))
+_EXCITATION: Patterns = (("excitation", excitation.absorb),)
+_LAYERS: Patterns = (*_EXCITATION, ("stem", stem.absorb), ("max pool", max_pool.absorb))
 _OUTPUT_CAST: Patterns = (("cast", casts.absorb_output),)
 # These depend on who reads y, and so wait until every norm has had the others.
 _BY_READERS: Patterns = (
@@ -192,9 +193,11 @@ def _grown(context: Context, layers: depthwise.Layers, found: Unit) -> Unit:
 
 
 def _folded(context: Context, unit: Unit, found: Unit) -> Unit:
-    refusal = fold.absorb(context, unit)
+    _apply(_EXCITATION, context, unit)
+    is_gated = "excitation" in unit.before
+    refusal = "its layer's weights take a gate" if is_gated else fold.absorb(context, unit)
     if refusal and "max pool" not in unit.absorbed:  # XLA fuses the norm as it is.
-        before = ["stem"] * ("stem" in unit.before)
+        before = [name for name in unit.before if name in nvidia.NAMES]
         unit = dataclasses.replace(found.copy(), beside=unit.beside, notes=unit.notes, before=before)
     unit.reason = refusal and f"it is inference, and {refusal}"
     return unit

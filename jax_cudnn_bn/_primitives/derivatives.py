@@ -80,6 +80,8 @@ def _through_given_statistics(arrays: Arrays, call: Call) -> Arrays:
     found = {"dmean": -slope * arrays["dbias"], "dvar": -0.5 * slope * rstd * arrays["dscale"]}
     if call.layer:
         return found
+    if call.surroundings.follows_layer:  # XLA would store dz in float32, to share it with the sums.
+        arrays = arrays | lax.optimization_barrier(only(arrays, "bias"))
 
     def normalised_tensor(given: Arrays) -> jax.Array:
         return call.source(problem, given["x"], given) if call.source else given["x"]

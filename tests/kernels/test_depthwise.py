@@ -196,3 +196,45 @@ def test_every_way_to_cut_a_layer_into_tiles(host_kernels, kind):
 )
 def test_layers_of_real_size(shape, options):
     check(Block(**options), normal(0, shape))
+
+
+def _forward(x=(1, 4, 4, 8), y=(1, 4, 4, 8), taps=72, window=(3, 1, 1, 1) * 2, **attributes):
+    zero, target = np.float32(0), "jax_cudnn_bn_cuda_depthwise_forward_v1"
+    given = dict.fromkeys(["epsilon", "parameter", "finish_parameter"], zero)
+    given |= {"activation": "none", "finish": "none", "optional": "", "window": np.int32(window)}
+    call = jax.ffi.ffi_call(target, jax.ShapeDtypeStruct(y, F32))
+    return np.asarray(call(np.ones(x, F32), np.ones(taps, F32), **given | attributes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": (1, 4, 4, 12), "y": (1, 4, 4, 12)}, "multiple of 8"),
+        ({"taps": 64}, "taps"),
+        ({"y": (2, 4, 4, 8)}, "y must be"),
+        ({"y": (1, 6, 4, 8)}, "every window must reach x"),
+        ({"window": (3, 1, 1, 1)}, "8 values"),
+        ({"window": (3, 3, 1, 1) * 2}, "at a stride of 3"),
+        ({"window": (2, 1, 1, 1) * 2, "taps": 32}, "a square of 3, 5 or 7"),
+        ({"activation": "relu"}, "needs the norm"),
+        ({"optional": "norm"}, "scale"),
+    ],
+)
+def test_a_malformed_call_is_an_error(changes, message):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        _forward(**changes)
+    assert _forward()[0, 1, 1, 0] == 9
+
+
+@pytest.mark.gpu
+def test_it_runs_in_a_cuda_graph(tmp_path):
+    model, x = Block(dtype=BF16), normal(0, (8, 28, 28, 48), BF16)
+    args = jax.device_put((variables_of(model, x), x))
+    lowered = jax.jit(_step(bn.fuse(applied(model)), BF16)).lower(*args)
+    graphed = lowered.compile({"xla_gpu_graph_min_graph_size": 1, "xla_dump_to": str(tmp_path)})
+    (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
+    before, _, inside = thunks.read_text().partition("kCommandBuffer")
+    assert "kCustomCall" not in before and "kCustomCall" in inside
+    first = jax.device_get(lowered.compile({"xla_gpu_enable_command_buffer": ""})(*args))
+    for _ in range(5):
+        jax.tree.map(np.testing.assert_array_equal, graphed(*args), first)

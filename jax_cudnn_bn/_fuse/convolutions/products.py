@@ -49,10 +49,15 @@ def _layer_jvp(layer: Operation, side: int, operands: Any, tangents: Any) -> Any
     if not isinstance(dx, SymbolicZero):
         terms.append(rounding_weights(layer, side, dx, weights))
     if not isinstance(dweights, SymbolicZero):
-        read = _dense if layer.primitive is primitives.dot_general_p else _convolution
-        *factors, labels = read(layer.params, side, x, dweights)
+        *factors, labels = as_einsum(layer, side, x, dweights)
         terms.append(_product.bind(*factors, labels=labels, result=jax.typeof(z), dtype=x.dtype))
     return z, functools.reduce(lax.add, terms)
+
+
+def as_einsum(layer: Operation, side: int, x: Any, weights: Any) -> tuple[Any, Any, Labels]:
+    """`side` is the weights' place among the layer's operands."""
+    read = _dense if layer.primitive is primitives.dot_general_p else _convolution
+    return read(layer.params, side, x, weights)
 
 
 def _dense(params: Any, side: int, x: jax.Array, weights: jax.Array) -> tuple[Any, Any, Labels]:

@@ -26,7 +26,7 @@ from jax_cudnn_bn._ops import norm
 from jax_cudnn_bn._ops.call import Call, Norm, Replicas, Surroundings
 from jax_cudnn_bn._ops.operands import STATS, Arrays, only, without
 from jax_cudnn_bn._ops.problem import Problem
-from jax_cudnn_bn._primitives import frozen, stages
+from jax_cudnn_bn._primitives import placement, stages
 
 _VECTORS = {"scale": 1, "bias": 0, "mean": 0, "var": 1}
 _OF_NEXT = {name: f"next {name}" for name in _VECTORS}
@@ -182,7 +182,7 @@ def _measure(graph: Graph, carrier: Unit, unit: Unit) -> None:
         unit.operands |= given
         unit.set_norm(replicas=Replicas())
     reader = "sum" if _is_squeezed(graph, unit.y) else unit.problem.surroundings.reader
-    unit.problem = unit.problem.with_surroundings(reader=reader, is_measured=True)
+    unit.problem = unit.problem.with_surroundings(reader=reader, follows_layer=True)
     unit.before.insert(0, "depthwise")
 
 
@@ -233,7 +233,10 @@ def _finishing(run: Run, following: Norm, arrays: Arrays, call: Call) -> Arrays:
     def afterwards(arrays: Arrays) -> Arrays:
         own, vectors = split(arrays)
         results = run(own, call)
-        return results | frozen.formula(vectors | {"x": results["y"]}, Call(following))
+        surroundings = Surroundings(follows_layer=True)
+        last = Call(following, call.settings, surroundings).with_settings(implementation="xla")
+        given = placement.placed_like_x({"x": results["y"]} | vectors, last)
+        return results | stages.inference(given, last)
 
     # Backward needs the layer's own result, unless y tells the slope. In float32 it always does:
     # a scale's gradient that is summed from the taps' has no digits to spare there.

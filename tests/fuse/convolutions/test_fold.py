@@ -82,7 +82,7 @@ LAYERS = {
     "convolution": functools.partial(nn.Conv, 8, (3, 3)),
     "strided": functools.partial(nn.Conv, 8, (1, 1), 2),
     "groups": functools.partial(nn.Conv, 8, (3, 3), feature_group_count=2),
-    "depthwise": functools.partial(nn.Conv, 8, (3, 3), feature_group_count=8),
+    "depthwise, left to XLA": functools.partial(nn.Conv, 8, (2, 2), feature_group_count=8),
     "transposed": functools.partial(nn.ConvTranspose, 8, (3, 3), (2, 2), transpose_kernel=True),
     "dense": functools.partial(nn.Dense, 8),
     "two inputs": functools.partial(nn.DenseGeneral, 8, (-2, -1)),

@@ -10,7 +10,6 @@ from jax import lax
 from jax.nn import silu
 
 import jax_cudnn_bn as bn
-from jax_cudnn_bn._fuse.convolutions import depthwise
 from jax_cudnn_bn._fuse.convolutions.padding import evenly_padded
 from jax_cudnn_bn._fuse.convolutions.stem import by_rows, by_space_to_depth
 from jax_cudnn_bn._fuse.convolutions.upsampling import by_depth_to_space
@@ -92,24 +91,6 @@ def test_upsampling_without_overlap_becomes_a_product(window, is_rewritten):
     args = normal(0, (4, 6, 6, 16), BF16), normal(1, (window, window, 16, 8), BF16)
     compare_fused(upsample, *args)
     assert ("convolution" in harness.lowered_for_cuda(bn.fuse(upsample), *args)) != is_rewritten
-
-
-@pytest.mark.parametrize(
-    ("layouts", "image", "window", "strides", "padding"),
-    [
-        (("NHWC", "HWIO", "NHWC"), (2, 8, 7, 4), (3, 3, 1, 4), (2, 2), "SAME"),
-        (("NCHW", "OIHW", "HNCW"), (2, 4, 9, 12), (4, 1, 5, 2), (2, 3), [(2, 2), (3, 4)]),
-        (("NWC", "WIO", "NWC"), (2, 13, 4), (4, 1, 4), (4,), "VALID"),
-    ],
-)
-def test_the_direct_gradient_is_the_same(layouts, image, window, strides, padding):
-    def rewrite(convolution, x, weights):
-        return depthwise.with_direct_gradient(convolution, convolution.params)(x, weights)
-
-    options = {"dimension_numbers": layouts, "feature_group_count": 4}
-    assert_same_convolution(
-        rewrite, normal(0, image), normal(1, window), strides, padding, **options
-    )
 
 
 def stem(x, weights):

@@ -335,6 +335,53 @@ LAYERS = [
     lambda s: s.to(z := s.h @ _weights(s), z),
 ]
 
+
+def _depthwise(s, window=(3, 3), strides=(1, 1), padding="SAME", h=None, **options):
+    h = s.h if h is None else h
+    taps, layouts = _weights(s, *window, inputs=1), ("NHWC", "HWIO", "NHWC")
+    options = {"dimension_numbers": layouts, "feature_group_count": CHANNELS} | options
+    return s.to(lax.conv_general_dilated(h, taps, strides, padding, **options))
+
+
+def _depthwise_after_pad(s, edges=((1, 1, 0), (2, 0, 0)), value=0):
+    padded = lax.pad(s.h, jnp.asarray(value, s.h.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    return _depthwise(s, padding="VALID", h=padded)
+
+
+def _depthwise_with_channels_first(s):
+    layouts = "NCHW", "HWIO", "NCWH"
+    z = _depthwise(s, h=s.h.transpose(0, 3, 1, 2), dimension_numbers=layouts).h
+    return s.to(z.transpose(0, 2, 3, 1))
+
+
+def _depthwise_across_channels(s):
+    """Its channels are not the norms'."""
+    h = jnp.concatenate([s.h, s.h[:, :, :2]], 2).swapaxes(2, 3)
+    return s.to(_depthwise(s, h=h).h.swapaxes(2, 3)[:, :, :6])
+
+
+DEPTHWISE = [
+    _depthwise,
+    functools.partial(_depthwise, window=(5, 5)),
+    functools.partial(_depthwise, window=(1, 4), padding=[(0, 0), (3, 0)]),
+    functools.partial(_depthwise, window=(3, 1), rhs_dilation=(2, 1)),
+    lambda s: s.to(_doubled(_depthwise(s, strides=(2, 2)).h)),
+    lambda s: _depthwise(s, (7, 7), (2, 2), h=_doubled(s.h)),
+    lambda s: _depthwise(s, h=s.h.swapaxes(1, 2)),
+    _depthwise_after_pad,
+    _depthwise_with_channels_first,
+    # Near misses.
+    functools.partial(_depthwise, window=(3, 5)),
+    functools.partial(_depthwise, padding=[(-1, 3), (1, 1)]),
+    functools.partial(_depthwise_after_pad, value=0.5),
+    functools.partial(_depthwise_after_pad, edges=[(-1, 3, 0), (-1, -2, 1)]),
+    lambda s: _depthwise(s, h=s.h[..., :4], feature_group_count=4),
+    lambda s: _depthwise(s, h=s.h.astype(jnp.float32)),
+    lambda s: s.to(z := _depthwise(s).h, z),
+    lambda s: s.to(_depthwise(s).h, s.h),
+    _depthwise_across_channels,
+]
+
 BIASES = [
     lambda s: s.to(s.h + s.p["shift"].astype(s.h.dtype)),
     lambda s: s.to(s.p["shift"].reshape(1, 1, 1, -1) + s.h),
@@ -367,6 +414,14 @@ def block(rng):
         )
         before = [*maybe(0.5, LAYERS), *maybe(0.7, BIASES), rng.choice(ACTIVATIONS)]
         return [_start_block, *before, *maybe(0.3, BETWEEN), norm, *maybe(0.8, LAYERS)]
+    if rng.random() < 0.25:  # And a depthwise layer between two.
+
+        def norm():
+            kinds = [STOCK_NORMS, NORMS, NORMS[:1], STOCK_NORMS[:1], [_frozen]]
+            return [*maybe(0.85, rng.choice(kinds)), *maybe(0.7, ACTIVATIONS)]
+
+        layer = [*maybe(0.1, BETWEEN), rng.choice(DEPTHWISE), *maybe(0.3, BIASES)]
+        return [_start_block, *maybe(0.3, LAYERS), *norm(), *layer, *norm(), *maybe(0.3, READERS)]
     return [
         _start_block,
         *maybe(0.5, LAYERS),
