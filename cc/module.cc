@@ -13,6 +13,7 @@
 #include "ffi/depthwise_handlers.h"
 #include "ffi/linear_handlers.h"
 #include "ffi/pool_handlers.h"
+#include "ffi/streaming_handlers.h"
 #include "ffi/target.h"
 
 namespace nb = nanobind;
@@ -33,7 +34,7 @@ nb::dict Stages(XLA_FFI_Handler* execute, XLA_FFI_Handler* initialize) {
 nb::dict Targets() {
   nb::dict targets;
   for (const auto& table : {bn::ffi::CudaHandlers(), bn::ffi::LinearHandlers(),
-                            bn::ffi::PoolHandlers(), bn::ffi::DepthwiseHandlers(), bn::ffi::CudnnHandlers()}) {
+                            bn::ffi::PoolHandlers(), bn::ffi::DepthwiseHandlers(), bn::ffi::StreamingHandlers(), bn::ffi::CudnnHandlers()}) {
     for (const bn::ffi::Target& target : table) {
       targets[target.name] = Stages(target.execute, target.initialize);
       if (!target.uncaptured) continue;

@@ -9,7 +9,9 @@ NORM_PROGRAMS := $(addprefix $(BUILD)/,streams sweep variants)
 LINEAR_PROGRAMS := $(addprefix $(BUILD)/,linear_sweep linear_variants)
 POOL_PROGRAMS := $(BUILD)/pool_variants
 DEPTHWISE_PROGRAMS := $(addprefix $(BUILD)/,depthwise_sweep depthwise_variants)
-PROGRAMS := $(NORM_PROGRAMS) $(LINEAR_PROGRAMS) $(POOL_PROGRAMS) $(DEPTHWISE_PROGRAMS)
+STREAMING_PROGRAMS := $(BUILD)/streaming_variants
+PROGRAMS := $(NORM_PROGRAMS) $(LINEAR_PROGRAMS) $(POOL_PROGRAMS) $(DEPTHWISE_PROGRAMS) \
+  $(STREAMING_PROGRAMS)
 VARIANTS := $(filter %variants,$(PROGRAMS))
 
 .PHONY: all check
@@ -34,6 +36,7 @@ $(NORM_PROGRAMS): $(call objects,common planner norm)
 $(LINEAR_PROGRAMS): $(call objects,common linear)
 $(POOL_PROGRAMS): $(call objects,common pool)
 $(DEPTHWISE_PROGRAMS): $(call objects,common depthwise)
+$(STREAMING_PROGRAMS): $(call objects,common streaming)
 $(PROGRAMS): $(BUILD)/%: $(BUILD)/%.cu.o
 	$(NVCC) $^ -o $@
 

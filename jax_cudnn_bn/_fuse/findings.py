@@ -125,7 +125,8 @@ class Finding:
         passes = tuple((step.stage, step.backend) for step in found if isinstance(step, Step))
         before = self.entry.before
         for apart in (step for step in found if isinstance(step, Apart)):
-            layer = apart.problem.layers[-1]
+            if not (layer := apart.problem.layers[-1]).noun:
+                continue
             again = ", and again backward to save memory" * layer.is_repeated
             side = "after" if apart.problem.layer and apart not in carried else "before"
             notes.insert(0, f"the {layer.noun} {side} it runs apart{again}: {apart.reason}")

@@ -64,7 +64,7 @@ _BY_READERS: Patterns = (
 NAMES = tuple(
     dict.fromkeys(
         ["stock", *(n for n, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS))]
-        + ["depthwise", "fold", "updates"]
+        + ["depthwise", "squeeze", "fold", "updates"]
     )
 )
 

@@ -36,17 +36,15 @@ class DepthwiseKernels(cuda.CudaFamily):
     stages = SPLIT_STAGES
 
     def refusal(self, stage: Stage, problem: Problem, site: Site) -> str | None:
-        norm, shape, layer = problem.norm, problem.shape, _layer(problem)
+        shape, layer = problem.shape, _layer(problem)
         if problem.settings.kernel_layout == "NCHW":
             return "the depthwise kernels run channels last, and kernel_layout is 'NCHW'"
         if not all(isinstance(size, int) for size in shape):
             return "the depthwise kernels take no symbolic size"
         if shape[-1] % cuda.LANES or shape[-1] > _MOST_CHANNELS:
             return f"it has {shape[-1]} channels, and the depthwise kernels take multiples of 8"
-        if problem.has_mixed_types or problem.mask_shape or problem.branch_shape:
-            return "the depthwise kernels apply no mask, scale or cast as they load"
-        if norm.has_residual or norm.copy_dtype is not None:
-            return "the depthwise kernels add no residual as they load"
+        if not problem.is_plain:
+            return "the depthwise kernels apply no mask, scale, residual or cast as they load"
         if stage in SPLIT["backward"] and layer.activation and not layer.activation.only_selects:
             return f"the result of {layer.activation.name} does not tell its slope"
         return _unfit_geometry(problem) or NormKernels().refusal(stage, problem, site)
@@ -63,7 +61,9 @@ class DepthwiseKernels(cuda.CudaFamily):
             given = arrays | {"dy": arrays["dx"], "scale": scale}
             return NormKernels().run(stage, problem.bare(problem.dtype), given)
         norm = ("scale", "bias", "mean", "var") * _normalises(problem)
-        given = only(arrays, "x", "taps", *norm, *problem.parameters)
+        given = only(arrays, "x", "taps", *norm, "gain", "shift")
+        if "centre" in arrays:
+            given["shift"] -= arrays["centre"] * arrays["gain"]
         if stage == "normalise":
             return self._call(stage, problem, given, ("y", *Y_STATS * problem.measures))
         return self._gradients(problem, given, arrays)
@@ -79,6 +79,9 @@ class DepthwiseKernels(cuda.CudaFamily):
             rounded = lax.reduce_precision(arrays["taps"], 8, jnp.finfo(problem.dtype).nmant)
             results["dgain"] = (results["dtaps"] * rounded).reshape(-1, problem.shape[-1]).sum(0)
             results["dtaps"] *= arrays["gain"]
+        if "centre" in arrays:
+            results["dgain"] -= arrays["centre"] * results["dshift"]
+            results["dcentre"] = -arrays["gain"] * results["dshift"]
         return results
 
     def _call(self, stage: Stage, problem: Problem, given: Arrays, names: Any) -> Arrays:

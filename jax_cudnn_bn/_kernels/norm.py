@@ -38,8 +38,6 @@ class NormKernels(cuda.CudaFamily):
             return None
         if problem.norm.frozen:
             return "with frozen statistics, XLA fuses the norm into its neighbours"
-        if stage == "gradient_sums" and problem.surroundings.follows_layer:
-            return "XLA finds dx in the pass that sums"
         if reader == "unknown":
             return "XLA can fuse the norm with an activation that may follow; a kernel cannot"
         # Backward has no counterpart of a pad to fuse with.

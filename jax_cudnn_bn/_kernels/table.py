@@ -10,6 +10,7 @@ from jax_cudnn_bn._kernels.family import Family, Site
 from jax_cudnn_bn._kernels.norm import NormKernels
 from jax_cudnn_bn._kernels.pointwise import PointwiseKernels
 from jax_cudnn_bn._kernels.pool import PoolKernels
+from jax_cudnn_bn._kernels.streaming import StreamingKernels
 from jax_cudnn_bn._kernels.xla import Formula, PooledFormula
 from jax_cudnn_bn._ops.call import Stage
 from jax_cudnn_bn._ops.problem import Problem
@@ -20,6 +21,7 @@ FAMILIES = [
     PointwiseKernels(),
     ActivatedKernels(),
     DepthwiseKernels(),
+    StreamingKernels(),
     PoolKernels(),
     PooledFormula(),
     *BACKENDS.values(),

@@ -100,12 +100,10 @@ class Surroundings:
       reader: what reads y. XLA can fuse the formula into a lone "sum" or "pad", and perhaps into
         an "unknown" reader. Any other takes y from "memory".
       convolutions: whether they are probably convolutions, which XLA runs channels last.
-      follows_layer: whether one of our layers has stored x, and so will read dx from memory.
     """
 
     reader: Literal["memory", "unknown", "sum", "pad"] = "memory"
     convolutions: bool = False
-    follows_layer: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

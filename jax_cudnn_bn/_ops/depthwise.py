@@ -33,13 +33,14 @@ class Window:
 
 @dataclasses.dataclass(frozen=True)
 class Depthwise(Layer):
-    """`taps ⋆ x`, or if it `finishes`, `activation(gain (taps ⋆ x) + shift)`.
+    """`taps ⋆ x`, or if it `finishes`, `activation(gain (taps ⋆ x - centre) + shift)`.
 
-    The taps have an axis for each window, and then the channels. All three parameters are float32.
-    The taps are rounded to x's type, but nothing is ever rounded into them.
+    The taps have an axis for each window, and then the channels. All parameters are float32. The
+    taps are rounded to x's type, but nothing is ever rounded into them.
 
     Attributes:
       windows: one for each axis of x, or None.
+      is_centred: whether it has a centre, as it does if the finish is a norm and not just a bias.
       precision: that of the convolution that it stands for. The kernels meet any.
     """
 
@@ -51,14 +52,22 @@ class Depthwise(Layer):
     precision: Any = None
     finishes: bool = False
     activation: Activation | None = None
+    is_centred: bool = False
 
     @property
     def parameters(self) -> tuple[str, ...]:
-        return ("taps", "gain", "shift") if self.finishes else ("taps",)
+        return ("taps", *("gain", "shift") * self.finishes, *["centre"] * self.is_centred)
 
     @property
     def keeps_result(self) -> bool:
         return self.activation is not None
+
+    def without_last_norm(self, dtype: Any) -> tuple[Layer, Activation | None] | None:
+        """y may tell the slope. But in float32, a gain's gradient from the taps' loses digits."""
+        tells_slope = self.activation is None or self.activation.only_selects
+        if not self.is_centred or (tells_slope and dtype.itemsize < 4):
+            return None
+        return Depthwise(self.windows, self.precision), self.activation
 
     def __call__(self, problem: Problem, x: jax.Array, arrays: Arrays) -> jax.Array:
         y = self._convolved(x, arrays["taps"].astype(x.dtype), *problem.norm.channel_axes)
@@ -79,8 +88,9 @@ class Depthwise(Layer):
         return dataclasses.replace(self, windows=windows)
 
     def _finished(self, problem: Problem, y: jax.Array, arrays: Arrays) -> jax.Array:
-        z = y.astype(problem.stats_dtype) * problem.spread(arrays["gain"])
-        z = (z + problem.spread(arrays["shift"])).astype(y.dtype)
+        z = y.astype(problem.stats_dtype)
+        z = z - problem.spread(arrays["centre"]) if self.is_centred else z
+        z = (z * problem.spread(arrays["gain"]) + problem.spread(arrays["shift"])).astype(y.dtype)
         return self.activation(z) if self.activation else z
 
     def _convolved(self, x: jax.Array, taps: jax.Array, channel_axis: int) -> jax.Array:

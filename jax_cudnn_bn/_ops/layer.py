@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import jax
 
 if TYPE_CHECKING:
+    from jax_cudnn_bn._ops.activations import Activation
     from jax_cudnn_bn._ops.problem import Problem
 
 Shape = tuple[Any, ...]
@@ -24,7 +25,7 @@ class Layer(abc.ABC):
     """Subclasses add the layer's static geometry as fields.
 
     Attributes:
-      noun: what reports call it.
+      noun: what reports call it, if they mention it.
       mixes_channels: whether a channel of its result needs all of its input's.
       is_channels_last: whether its kernels need that layout.
       takes_groups: whether its parameters have the leading axes that `vmap` adds.
@@ -46,6 +47,13 @@ class Layer(abc.ABC):
     def keeps_result(self) -> bool:
         """Whether backward reads its result."""
         return False
+
+    def without_last_norm(self, dtype: Any) -> "tuple[Layer, Activation | None] | None":
+        """If backward needs its result from before a frozen norm that it ends in: the two parts.
+
+        That norm's parameters are `gain`, `centre` and `shift`.
+        """
+        return None
 
     @abc.abstractmethod
     def __call__(self, problem: "Problem", x: jax.Array, arrays: dict[str, jax.Array]) -> jax.Array:

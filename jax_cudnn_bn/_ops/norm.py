@@ -182,9 +182,9 @@ def _both_sums(problem: Problem, a: jax.Array, b: jax.Array) -> tuple[jax.Array,
         zero, add = jnp.zeros((), a.dtype), functools.partial(jax.tree.map, lax.add)
         return lax.reduce((a, b), (zero, zero), add, problem.reduced_axes)
 
-    if not (is_small_dense_batch(problem) or problem.surroundings.follows_layer):
+    if not is_small_dense_batch(problem):
         return apart()
-    # One reduction saves a GPU a kernel, or a stored dz, but takes a CPU several times as long.
+    # One reduction saves a GPU a kernel, but takes a CPU several times as long.
     return lax.platform_dependent(cuda=together, default=apart)
 
 

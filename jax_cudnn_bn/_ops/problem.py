@@ -151,6 +151,12 @@ class Problem(Call):
         return any(dtype is not None and dtype != self.dtype for dtype in others)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the norm has at most an activation, and keeps its type."""
+        extras = self.mask_shape, self.branch_shape, self.norm.residual_dtype, self.norm.copy_dtype
+        return all(extra is None for extra in extras) and not self.has_mixed_types
+
+    @property
     def dims(self) -> Dims:
         """Needs the channel axes to be adjacent."""
         channel_axes, group_rank = self.norm.channel_axes, self.norm.group_rank

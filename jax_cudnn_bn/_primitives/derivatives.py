@@ -22,6 +22,8 @@ from jax_cudnn_bn._kernels import route
 from jax_cudnn_bn._kernels.family import Site
 from jax_cudnn_bn._ops import norm, operands
 from jax_cudnn_bn._ops.call import Call, Stage
+from jax_cudnn_bn._ops.identity import Identity
+from jax_cudnn_bn._ops.layer import Layer
 from jax_cudnn_bn._ops.operands import OUTPUTS, STATS, Y_SUMS, Arrays, only, result_names, without
 from jax_cudnn_bn._ops.problem import Problem, in_precision_of
 from jax_cudnn_bn._primitives import offset, stages
@@ -80,8 +82,6 @@ def _through_given_statistics(arrays: Arrays, call: Call) -> Arrays:
     found = {"dmean": -slope * arrays["dbias"], "dvar": -0.5 * slope * rstd * arrays["dscale"]}
     if call.layer:
         return found
-    if call.surroundings.follows_layer:  # XLA would store dz in float32, to share it with the sums.
-        arrays = arrays | lax.optimization_barrier(only(arrays, "bias"))
 
     def normalised_tensor(given: Arrays) -> jax.Array:
         return call.source(problem, given["x"], given) if call.source else given["x"]
@@ -91,10 +91,25 @@ def _through_given_statistics(arrays: Arrays, call: Call) -> Arrays:
     return found | {f"d{name}": array for name, array in pullback(direct)[0].items()}
 
 
-def _tangents_of(function: Callable[[Arrays], Arrays], arrays: Arrays, tangents: Arrays) -> Arrays:
+def _jvp_of(function: Callable[[Arrays], Arrays], arrays: Arrays, tangents: Arrays) -> Any:
     """`jax.jvp` in just those arrays that have a tangent."""
     moving = only(arrays, *tangents)
-    return jax.jvp(lambda moving: function(arrays | moving), (moving,), (tangents,))[1]
+    return jax.jvp(lambda moving: function(arrays | moving), (moving,), (tangents,))
+
+
+def _tangents_of(function: Callable[[Arrays], Arrays], arrays: Arrays, tangents: Arrays) -> Arrays:
+    return _jvp_of(function, arrays, tangents)[1]
+
+
+def _in_two_calls(
+    primitive: StagePrimitive, call: Call, layer: Layer, activation: Any, arrays: Arrays
+) -> Arrays:
+    """The frozen norm that the call's layer ends in gets a call of its own."""
+    results = primitive(without(arrays, "gain", "centre", "shift"), call.replace(layer=layer))
+    last = call.local().with_norm(epsilon=0, activation=activation, frozen=True, is_absent=False)
+    vectors = {"scale": arrays["gain"], "bias": arrays["shift"], "mean": arrays["centre"]}
+    given = {"x": results["y"], "var": jnp.ones_like(arrays["gain"])} | vectors
+    return results | stages.inference(given, last.replace(layer=Identity()))
 
 
 def _stats_tangents(arrays: Arrays, tangents: Arrays, call: Call) -> Arrays:
@@ -161,6 +176,8 @@ def _output_tangents(
 def _jvp_by_kernels(
     primitive: StagePrimitive, arrays: Arrays, tangents: Arrays, call: Call
 ) -> tuple[Arrays, Arrays]:
+    if call.layer and (parts := call.layer.without_last_norm(arrays["x"].dtype)):
+        return _jvp_of(functools.partial(_in_two_calls, primitive, call, *parts), arrays, tangents)
     call = route.for_backward(primitive.stage, Problem.of(call, arrays)).call
     results = stages.bind(primitive.stage, call, arrays)
     found = _output_tangents(primitive, call, arrays, results, without(tangents, "factor"))

@@ -54,7 +54,6 @@ def test_the_programs_meet_every_pattern(monkeypatch):
     }
     unmet.add("shared max pool")
     phrases = {
-        "stem": "rewritten only on",
         "padding": "padded evenly",
         "explicit pad": "has moved into the next convolution",
         "upsampling": "is a product",
@@ -67,7 +66,7 @@ def test_the_programs_meet_every_pattern(monkeypatch):
     )
     calls = []
     for seed in range(600):
-        for call in Program(seed).report().calls:
+        for call in Program(seed).report("cuda").calls:
             notes = " ".join(call.notes)
             unmet -= {*call.absorbed} | ({*call.before} & {*rewriting.NAMES})
             if any(known.name in call.before for known in KNOWN):

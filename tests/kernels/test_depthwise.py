@@ -34,7 +34,9 @@ def check(model, x, variables=None):
     outcome = harness.run(_step(bn.fuse(applied(model)), model.dtype), variables, x)
     assert depthwise_calls(outcome.launches) == BOTH
     with jax.default_matmul_precision("highest"):
-        unfused = jax.jit(_step(applied(model), model.dtype))(variables, x)
+        # XLA's CPU compiler would not round the layer's result, as cuDNN must.
+        rounded = {"xla_allow_excess_precision": False}
+        unfused = jax.jit(_step(applied(model), model.dtype), compiler_options=rounded)(variables, x)
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
         wide = _step(applied(model.clone(dtype=np.float64)), model.dtype)
         exact = jax.device_get(jax.jit(wide)(*jax.tree.map(np.float64, (variables, x))))

@@ -8,6 +8,7 @@ import numpy as np
 from tests.support.layer_cases import normal
 
 BOTH = {"cuda_depthwise_forward": 1, "cuda_depthwise_backward": 1}
+STREAMED = {"cuda_streaming_forward": 1, "cuda_streaming_backward": 1}
 
 
 class Block(nn.Module):
@@ -31,12 +32,12 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x, mask=None):
         def norm(kind, name, x, **options):
-            # Flax's default formula cancels at a large mean.
+            # Flax's default formula cancels at a large mean. `fuse` knows no other with a mask.
             layer = self.norm(
                 kind == "frozen",
                 dtype=self.dtype,
                 axis_name=self.axis_name,
-                use_fast_variance=False,
+                use_fast_variance=mask is not None,
                 name=name,
             )
             return layer(x, **options)

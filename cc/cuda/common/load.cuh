@@ -94,4 +94,13 @@ struct LoadSide {
   const Lanes<Type, Affine>& affine;
 };
 
+// Runs a copy of `body(norm)` that is compiled for the activation.
+template <typename Type, typename Body>
+BN_DEVICE void WithNorm(const Activation& activation, const Lanes<Type, Affine>& affine, Body body) {
+  AllActivations::With(activation.index, activation.parameter, [&](auto functor) BN_INLINE {
+    using One = Known<decltype(functor)>;
+    body(LoadSide<Type, typename One::Activations>(One::Get(), functor.parameter, affine));
+  });
+}
+
 }  // namespace bn::cuda

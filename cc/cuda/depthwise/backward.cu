@@ -1,7 +1,7 @@
 // Completes dy where it lands in shared memory. Each x then meets the cotangents of its windows
 // once, for its own gradient, that of the taps, and the sums of its norm.
 #include "cuda/depthwise/depthwise.h"
-#include "cuda/depthwise/totals.cuh"
+#include "cuda/depthwise/tile.cuh"
 
 namespace bn::cuda::depthwise {
 namespace {
@@ -12,24 +12,13 @@ struct alignas(kPacketBytes) ThroughMoments {
   Correction correction;
 };
 
-struct Total {
-  float value;
-
-  template <int kParts>
-  static BN_DEVICE Total Merge(const Total (&parts)[kParts]) {
-    Total total{};
-    Unrolled<kParts>([&](int i) { total.value += parts[i].value; });
-    return total;
-  }
-};
-
 // A thread's sums: those of the taps, and then those in `Sum`.
 template <typename Type, typename Window>
 using Sums = Word<Type>[Window::kTaps + kOtherSums];
 
 // For the strip in row `phase` of a stride. `g` is the cotangent of the window that starts there.
 template <typename Type, typename Window>
-BN_DEVICE void Correlate(const Parameters& p, const Block<Type>& block, const char* g, int phase,
+BN_DEVICE void Correlate(const Parameters& p, const Block<Type, Window>& block, const char* g, int phase,
                          Strip<Type>& h, Strip<Type>& dh, Sums<Type, Window>& sums) {
   constexpr int kStride = Window::kStride;
   constexpr int kHalo = (Window::kColumns - 1) / kStride;
@@ -39,7 +28,7 @@ BN_DEVICE void Correlate(const Parameters& p, const Block<Type>& block, const ch
     const char* const line = g - row / Window::kRowStride * p.cuts.windows.row_bytes;
     Word<Type> values[kHalo + kStrip / kStride];
     const auto load = [&](int column) BN_INLINE {
-      values[kHalo + column] = Word<Type>::At(line + column * kChunkBytes);
+      values[kHalo + column] = Word<Type>::At(line + column * Window::kChunkBytes);
     };
     Unrolled<kStrip / kStride - 1>([&](int column) { load(column + 1); });
 #pragma unroll
@@ -60,7 +49,7 @@ BN_DEVICE void Correlate(const Parameters& p, const Block<Type>& block, const ch
 
 // One strip, from x in shared memory to dx.
 template <typename Type, typename Window>
-BN_DEVICE void Differentiate(const Parameters& p, const Block<Type>& block, const char* x,
+BN_DEVICE void Differentiate(const Parameters& p, const Block<Type, Window>& block, const char* x,
                              const char* g, int phase, uint32_t inside, char* dx,
                              Sums<Type, Window>& sums) {
   constexpr int kLanes = kWordLanes<Type>;
@@ -68,7 +57,7 @@ BN_DEVICE void Differentiate(const Parameters& p, const Block<Type>& block, cons
   const Problem& problem = p.problem;
   const auto load = [&](Strip<Type>& strip) BN_INLINE {
     Unrolled<kStrip>([&](int column) {
-      Type::Widen(*reinterpret_cast<const uint32_t*>(x + column * kChunkBytes), strip[column]);
+      Type::Widen(*reinterpret_cast<const uint32_t*>(x + column * Window::kChunkBytes), strip[column]);
     });
   };
   const auto norm_of_word = [&]() BN_INLINE {
@@ -118,8 +107,8 @@ BN_DEVICE void Differentiate(const Parameters& p, const Block<Type>& block, cons
 }
 
 // The threads that completed dy have each left a packet of sums. Team n takes every nth.
-template <typename Type>
-BN_DEVICE Word<Type> ShiftSum(const Parameters& p, const Block<Type>& block) {
+template <typename Type, typename Window>
+BN_DEVICE Word<Type> ShiftSum(const Parameters& p, const Block<Type, Window>& block) {
   Word<Type> total{};
   const auto* const left = reinterpret_cast<const Word<Type>*>(SharedMemory() + p.cuts.shift_sums);
   const int count = p.cuts.packets.Quotient(BlockThreads());
@@ -131,7 +120,7 @@ BN_DEVICE Word<Type> ShiftSum(const Parameters& p, const Block<Type>& block) {
 }
 
 template <typename Type, typename Window>
-BN_DEVICE void HandInSums(const Parameters& p, const Block<Type>& block,
+BN_DEVICE void HandInSums(const Parameters& p, const Block<Type, Window>& block,
                           const Sums<Type, Window>& sums) {
   constexpr int kCount = Window::kTaps + kOtherSums;
   const int words = p.cuts.words.value();
@@ -179,7 +168,7 @@ void DepthwiseBackward(BN_PARAMETER Parameters p) {
   const Plan& cuts = p.cuts;
   const Axis& rows = problem.rows;
   const Axis& columns = problem.columns;
-  const Block<Type> block(p);
+  const Block<Type, Window> block(p);
   const Plane x{rows.length, columns.length, Reach(rows), Reach(columns)};
   const Plane y{rows.outputs, columns.outputs, rows.outputs, columns.outputs};
   constexpr int kRowHalo = (Window::kRows - 1) / kRowStride;
@@ -275,7 +264,7 @@ BN_HOST_DEVICE int SumCount(const Problem& problem) {
 
 BN_KERNEL(kTotalThreads) void DepthwiseSums(BN_PARAMETER Parameters p) {
   const Problem& problem = p.problem;
-  ForEachTotal<Total>(p, SumCount(problem), [&](int entry, Total total) {
+  ForEachTotal<Total>(p.buffers.workspace, p.cuts.parts, SumCount(problem), [&](int entry, Total total) {
     const int sum = entry / problem.channels - problem.taps();
     const int channel = entry % problem.channels;
     if (sum < 0) p.buffers.dtaps[entry] = total.value;
@@ -304,7 +293,7 @@ void Backward(const Problem& problem, const Plan& plan, const Buffers& buffers, 
   LoadBackwardKernels();
   const Parameters p{problem, plan, buffers};
   LaunchFor(kKernelOf, p, stream);
-  Launch(DepthwiseSums, p, GridForTotals<Total>(plan, SumCount(problem)), stream);
+  Launch(DepthwiseSums, p, GridForTotals<Total>(plan.parts, SumCount(problem)), stream);
 }
 
 }  // namespace bn::cuda::depthwise

@@ -1,13 +1,13 @@
 // Normalises x where it lands in shared memory, convolves it, and measures y as it is stored.
 #include "cuda/depthwise/depthwise.h"
-#include "cuda/depthwise/totals.cuh"
+#include "cuda/depthwise/tile.cuh"
 
 namespace bn::cuda::depthwise {
 namespace {
 
 // `h` is where the first window starts.
 template <typename Type, typename Window, int kHeight>
-BN_DEVICE void Convolve(const Parameters& p, const Block<Type>& block, const char* h,
+BN_DEVICE void Convolve(const Parameters& p, const Block<Type, Window>& block, const char* h,
                         Strip<Type> (&sums)[kHeight]) {
   constexpr int kReach = (kStrip - 1) * Window::kStride;
   const Word<Type>* const taps = block.taps();
@@ -15,7 +15,7 @@ BN_DEVICE void Convolve(const Parameters& p, const Block<Type>& block, const cha
     const char* const line = h + row * p.cuts.windows.row_bytes;
     Word<Type> values[kReach + Window::kColumns];
     const auto load = [&](int column) BN_INLINE {
-      values[column] = Word<Type>::At(line + column * kChunkBytes);
+      values[column] = Word<Type>::At(line + column * Window::kChunkBytes);
     };
     Unrolled<kReach>(load);
 #pragma unroll
@@ -38,16 +38,21 @@ BN_DEVICE void Convolve(const Parameters& p, const Block<Type>& block, const cha
 // Only the first lane counts, until `Recentre`.
 template <typename Type>
 BN_DEVICE void Measure(Strip<Type>& y, uint32_t inside, Moments (&moments)[kWordLanes<Type>]) {
-  Unrolled<kWordLanes<Type>>([&](int lane) {
-    if (moments[0].count == 0) moments[lane].shift = y[0][lane];
-  });
+  if (moments[0].count == 0) {
+    // A single value may be an outlier. Differences keep a constant channel exact.
+    const float weight = FastReciprocal(CountBits(inside));
+    ForEachInStrip<Type>([&](int column, int lane) {
+      float& shift = moments[lane].shift;
+      if (column == 0) shift = y[0][lane];
+      if (HasLane(inside, column)) shift = fmaf(y[column][lane] - y[0][lane], weight, shift);
+    });
+  }
   ForEachInStrip<Type>([&](int column, int lane) {
     if (HasLane(inside, column)) moments[lane].Add(y[column][lane]);
   });
   moments[0].count += CountBits(inside);
 }
 
-// The first value may have been an outlier.
 template <int kLanes>
 BN_DEVICE void Recentre(Moments (&moments)[kLanes]) {
   Unrolled<kLanes>([&](int lane) {
@@ -56,8 +61,8 @@ BN_DEVICE void Recentre(Moments (&moments)[kLanes]) {
   });
 }
 
-template <typename Type>
-BN_DEVICE void HandInMoments(const Parameters& p, const Block<Type>& block,
+template <typename Type, typename Window>
+BN_DEVICE void HandInMoments(const Parameters& p, const Block<Type, Window>& block,
                              const Moments (&own)[kWordLanes<Type>]) {
   const int slice = p.cuts.tiling.slice;
   auto* const teams = reinterpret_cast<Moments*>(SharedMemory() + p.cuts.y);
@@ -80,7 +85,7 @@ void DepthwiseForward(BN_PARAMETER Parameters p) {
   const Problem& problem = p.problem;
   const Axis& rows = problem.rows;
   const Axis& columns = problem.columns;
-  const Block<Type> block(p);
+  const Block<Type, Window> block(p);
   const Plane x{rows.length, columns.length, rows.length, columns.length};
   const Plane y{rows.outputs, columns.outputs, rows.outputs, columns.outputs};
   const Region& windows = p.cuts.windows;
@@ -151,7 +156,7 @@ void DepthwiseForward(BN_PARAMETER Parameters p) {
 }
 
 BN_KERNEL(kTotalThreads) void DepthwiseMoments(BN_PARAMETER Parameters p) {
-  ForEachTotal<Moments>(p, p.problem.channels, [&](int channel, const Moments& total) {
+  ForEachTotal<Moments>(p.buffers.workspace, p.cuts.parts, p.problem.channels, [&](int channel, const Moments& total) {
     p.buffers.y_mean[channel] = total.Mean();
     p.buffers.y_var[channel] = total.Variance();
     p.buffers.y_count[channel] = total.count;
@@ -176,7 +181,7 @@ void Forward(const Problem& problem, const Plan& plan, const Buffers& buffers, v
   const Parameters p{problem, plan, buffers};
   LaunchFor(kKernelOf, p, stream);
   if (!problem.measures) return;
-  Launch(DepthwiseMoments, p, GridForTotals<Moments>(plan, problem.channels), stream);
+  Launch(DepthwiseMoments, p, GridForTotals<Moments>(plan.parts, problem.channels), stream);
 }
 
 }  // namespace bn::cuda::depthwise

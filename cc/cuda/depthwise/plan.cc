@@ -41,11 +41,12 @@ Cut CutOf(const Axis& axis, Pass pass, int extent) {
 }
 
 // Neighbouring teams read rows that are `step` apart. Their words should fall in successive banks.
-Region RegionOf(const Plan& plan, int rows, int columns, int step) {
+Region RegionOf(const Problem& problem, const Plan& plan, int rows, int columns, int step) {
   constexpr int kBankPackets = kLineBytes / kPacketBytes;
   const int packets = plan.packets.value();
-  const int chunk_bytes = (columns | 1) * kChunkBytes;
-  int pitch = CeilDiv(packets * kPacketBytes, kChunkBytes) * chunk_bytes / kPacketBytes;
+  const int chunk = ChunkBytes(problem.columns.stride);
+  const int chunk_bytes = (columns | 1) * chunk;
+  int pitch = CeilDiv(packets * kPacketBytes, chunk) * chunk_bytes / kPacketBytes;
   for (int more = 0; more < kBankPackets; ++more) {
     if ((step * (pitch + more) - pitch) % kBankPackets != 0) continue;
     pitch += more;
@@ -83,6 +84,7 @@ std::optional<Plan> PlanOf(const Problem& problem, Pass pass, const DeviceLimits
   plan.words = Divisor(4 * plan.packets.value());
   plan.down = Divisor(tiling.down);
   plan.teams = tiling.down * tiling.strips;
+  plan.strip_rows = CeilDiv(Results(problem.rows, pass), height);
   plan.rows = CutOf(problem.rows, pass, tiling.rows * height);
   plan.columns = CutOf(problem.columns, pass, tiling.strips * kStrip);
   const int64_t tiles = int64_t{problem.images} * plan.rows.tiles.value() *
@@ -92,10 +94,10 @@ std::optional<Plan> PlanOf(const Problem& problem, Pass pass, const DeviceLimits
   const int copiers = std::max(columns, plan.columns.extent) * plan.packets.value();
   plan.threads = RoundUp(std::max(plan.teams * plan.words.value(), copiers), kWarpThreads);
   if (plan.threads > kMostThreads) return std::nullopt;
-  plan.windows = RegionOf(plan, Staged(problem.rows, pass, plan.rows.extent), columns,
+  plan.windows = RegionOf(problem, plan, Staged(problem.rows, pass, plan.rows.extent), columns,
                           pass == Pass::kForward ? height * problem.rows.stride : 1);
   if (pass == Pass::kBackward) {
-    plan.own = RegionOf(plan, plan.rows.extent, plan.columns.extent, height);
+    plan.own = RegionOf(problem, plan, plan.rows.extent, plan.columns.extent, height);
   }
   LayOutSharedMemory(problem, pass, plan);
   if (plan.shared_bytes > device.shared_bytes || tiles > kMostPixels) return std::nullopt;

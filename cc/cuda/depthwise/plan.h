@@ -13,21 +13,9 @@
 namespace bn::cuda::depthwise {
 
 inline constexpr int kStrip = 8;
-#ifndef CH
-#define CH 64
-#endif
-#ifndef FH
-#define FH 2
-#endif
-#ifndef FB
-#define FB 2
-#endif
-#ifndef BB
-#define BB 2
-#endif
 // A row of a region holds so many bytes of each pixel, and then the next ones. Columns are then a
 // constant apart, which spares each read an addition.
-inline constexpr int kChunkBytes = CH;
+BN_HOST_DEVICE constexpr int ChunkBytes(int stride) { return 64 * stride; }
 inline constexpr int kMostThreads = 256;
 // How many values of each of its channels a thread hands in at once, when a block adds them up.
 inline constexpr int kSumsAtOnce = 8;
@@ -36,13 +24,12 @@ enum class Pass { kForward, kBackward };
 
 // Backward's sums for the taps take up most of a thread's registers.
 constexpr int BlocksPerMultiprocessor(Pass pass, int taps) {
-  if (pass == Pass::kForward) return FB;
-  return taps <= 9 ? BB : taps <= kLongestLine ? 2 : 1;
+  return pass == Pass::kForward || taps <= kLongestLine ? 2 : 1;
 }
 
 // Forward's two rows share what they read. Backward's are those of one stride.
 BN_HOST_DEVICE constexpr int StripHeight(Pass pass, int window_rows, int stride) {
-  return window_rows == 1 ? 1 : pass == Pass::kForward ? FH : stride;
+  return window_rows == 1 ? 1 : pass == Pass::kForward ? 2 : stride;
 }
 
 // The choices that make a plan.
@@ -78,6 +65,7 @@ struct Plan {
   Divisor words;
   Divisor down;
   int teams;
+  int strip_rows;  // Of one phase of an image.
   Cut rows;
   Cut columns;
   int tiles;

@@ -3,6 +3,7 @@
 
 #include "cuda/common/once.h"
 #include "cuda/common/store.cuh"
+#include "cuda/common/totals.cuh"
 #include "cuda/depthwise/plan.h"
 
 namespace bn::cuda::depthwise {
@@ -22,21 +23,17 @@ struct Window {
   static constexpr bool kIsLine = kRows == 1;
   static constexpr int kStride = kStep;
   static constexpr int kRowStride = kIsLine ? 1 : kStep;
+  static constexpr int kChunkBytes = ChunkBytes(kStep);
 };
 
-#ifdef FEW
-#define WithType(t, ...) (__VA_ARGS__)(BFloat16{})
-#endif
 template <typename Visit>
 void ForEachWindow(Visit visit) {
   const auto at_stride = [&](auto stride) {
     constexpr int kStride = decltype(stride)::value;
     visit(Window<3, 3, kStride>{});
     visit(Window<5, 5, kStride>{});
-#ifndef FEW
     visit(Window<7, 7, kStride>{});
     visit(Window<1, kLongestLine, kStride>{});
-#endif
   };
   at_stride(std::integral_constant<int, 1>{});
   at_stride(std::integral_constant<int, 2>{});
@@ -94,15 +91,6 @@ BN_DEVICE void ForEachInStrip(Body body) {
       [&](int i) BN_INLINE { body(i / kWordLanes<Type>, i % kWordLanes<Type>); });
 }
 
-// Runs a copy of `body(norm)` that is compiled for the activation.
-template <typename Type, typename Body>
-BN_DEVICE void WithNorm(const Activation& activation, const Lanes<Type, Affine>& affine, Body body) {
-  AllActivations::With(activation.index, activation.parameter, [&](auto functor) BN_INLINE {
-    using One = Known<decltype(functor)>;
-    body(LoadSide<Type, typename One::Activations>(One::Get(), functor.parameter, affine));
-  });
-}
-
 struct Point {
   int image;
   int row;
@@ -128,7 +116,7 @@ struct Share {
   int column;
 };
 
-template <typename Type>
+template <typename Type, typename Window>
 class Block {
  public:
   static constexpr int kLanes = kWordLanes<Type>;
@@ -332,6 +320,7 @@ class Block {
 
  private:
   static BN_DEVICE int Offset(const Region& region, int row, int column, unsigned byte) {
+    constexpr int kChunkBytes = Window::kChunkBytes;
     return row * region.row_bytes + column * kChunkBytes + byte / kChunkBytes * region.chunk_bytes +
            byte % kChunkBytes;
   }

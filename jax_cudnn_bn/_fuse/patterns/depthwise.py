@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Var, primitives
+from jax.extend.core import Var
 
 from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse import deciding, matching, views
@@ -20,16 +20,17 @@ from jax_cudnn_bn._fuse.convolutions import depthwise
 from jax_cudnn_bn._fuse.convolutions.depthwise import Convolution
 from jax_cudnn_bn._fuse.graph import Graph, Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
-from jax_cudnn_bn._fuse.unit import Operand, Result, Run, Unit, bind
+from jax_cudnn_bn._fuse.patterns import squeeze
+from jax_cudnn_bn._fuse.unit import Operand, Result, Unit, bind
 from jax_cudnn_bn._fuse.views import Path
 from jax_cudnn_bn._ops import norm
 from jax_cudnn_bn._ops.call import Call, Norm, Replicas, Surroundings
+from jax_cudnn_bn._ops.identity import Identity
 from jax_cudnn_bn._ops.operands import STATS, Arrays, only, without
 from jax_cudnn_bn._ops.problem import Problem
-from jax_cudnn_bn._primitives import placement, stages
+from jax_cudnn_bn._primitives import stages
 
 _VECTORS = {"scale": 1, "bias": 0, "mean": 0, "var": 1}
-_OF_NEXT = {name: f"next {name}" for name in _VECTORS}
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,6 +79,9 @@ class Layers:
                 units[pending[-1]].notes.append(f"a depthwise layer near it stays: {layer}")
             else:
                 self._absorb(layer, units[pending[-1]])
+        for unit in units.values():
+            if "depthwise" in unit.before and unit.primitive is stages.inference and not unit.is_carried:
+                _stream(self._context, unit)
 
     def _tried(self, convolution: Convolution) -> _Layer | str:
         alone = _without_norm(self._context, convolution)
@@ -144,9 +148,8 @@ class Layers:
 def _is_plain(unit: Unit) -> bool:
     """Whether it is a norm and at most an activation, in one type."""
     problem = unit.problem
-    extras = problem.layers or problem.mask_shape or problem.branch_shape or problem.has_offset
-    has_more = unit.norm.has_residual or unit.norm.copy_dtype is not None or problem.has_mixed_types
-    return not extras and not has_more and type_of(unit.y).dtype == problem.dtype
+    has_more = problem.layers or problem.has_offset or not problem.is_plain
+    return not has_more and type_of(unit.y).dtype == problem.dtype
 
 
 def _without_norm(context: Context, convolution: Convolution) -> Unit:
@@ -181,8 +184,6 @@ def _measure(graph: Graph, carrier: Unit, unit: Unit) -> None:
         unit.primitive, unit.run = stages.inference, _by_given_statistics
         unit.operands |= given
         unit.set_norm(replicas=Replicas())
-    reader = "sum" if _is_squeezed(graph, unit.y) else unit.problem.surroundings.reader
-    unit.problem = unit.problem.with_surroundings(reader=reader, follows_layer=True)
     unit.before.insert(0, "depthwise")
 
 
@@ -198,51 +199,26 @@ def _by_given_statistics(arrays: Arrays, call: Call) -> Arrays:
     return bind(stages.inference, without(arrays, "count"), call) | only(arrays, *STATS)
 
 
-def _is_squeezed(graph: Graph, value: Var) -> bool:
-    """Whether only a mean and a gate read it. XLA can apply the norm in each, and never write y."""
-    readers = [
-        graph.only_reader(matching.downstream(graph, node.result).end) if views.is_view(node) else node
-        for node in graph.readers(value)
-    ]
-    kinds = {node and node.eqn.primitive for node in readers}
-    return kinds == {primitives.reduce_sum_p, primitives.mul_p} and not graph.is_output(value)
-
-
 def _finish(carrier: Unit, unit: Unit, link: Path) -> None:
     """The carrier applies the unit's frozen norm, and defines its y."""
+    own, theirs, layer = carrier.operands, unit.operands, carrier.problem.layer
+    inverse_deviation = functools.partial(norm.inverse_deviation, unit.problem)
+    centre = theirs["mean"].combined(jnp.subtract, own["shift"]) if "shift" in own else theirs["mean"]
+    gain = theirs["scale"].combined(lambda scale, var: scale * inverse_deviation(var), theirs["var"])
+    own |= {"gain": gain, "centre": centre, "shift": theirs["bias"]}
+    layer = dataclasses.replace(layer, finishes=True, is_centred=True, activation=unit.norm.activation)  # type: ignore[type-var]
+    carrier.problem = carrier.problem.replace(layer=layer)
     carrier.tail += link + unit.tail
-    carrier.operands |= {own: unit.operands[name] for name, own in _OF_NEXT.items()}
-    following = dataclasses.replace(unit.norm, channel_axes=carrier.norm.channel_axes)
-    carrier.run = functools.partial(_finishing, carrier.run, following)
     unit.is_carried, unit.reason = True, None
     unit.before.insert(0, "depthwise")
 
 
-def _finishing(run: Run, following: Norm, arrays: Arrays, call: Call) -> Arrays:
-    def split(arrays: Arrays) -> tuple[Arrays, Arrays]:
-        vectors = {name: arrays[own] for name, own in _OF_NEXT.items()}
-        return without(arrays, *_OF_NEXT.values()), vectors
-
-    def on_store(arrays: Arrays) -> Arrays:
-        (own, vectors), layer = split(arrays), call.layer
-        gain = vectors["scale"] * norm.inverse_deviation(Call(following), vectors["var"])
-        shift = (own.get("shift", 0) - vectors["mean"]) * gain + vectors["bias"]
-        layer = dataclasses.replace(layer, finishes=True, activation=following.activation)  # type: ignore[type-var]
-        return run(own | {"gain": gain, "shift": shift}, call.replace(layer=layer))
-
-    def afterwards(arrays: Arrays) -> Arrays:
-        own, vectors = split(arrays)
-        results = run(own, call)
-        surroundings = Surroundings(follows_layer=True)
-        last = Call(following, call.settings, surroundings).with_settings(implementation="xla")
-        given = placement.placed_like_x({"x": results["y"]} | vectors, last)
-        return results | stages.inference(given, last)
-
-    # Backward needs the layer's own result, unless y tells the slope. In float32 it always does:
-    # a scale's gradient that is summed from the taps' has no digits to spare there.
-    function = following.activation
-    if following.dtype.itemsize < 4 and (function is None or function.only_selects):
-        return on_store(arrays)
-    either = jax.custom_jvp(on_store)
-    either.defjvp(functools.partial(jax.jvp, afterwards))
-    return either(arrays)
+def _stream(context: Context, unit: Unit) -> None:
+    """For a norm that is left to apply a layer's moments. That layer reads the direct term of dx."""
+    problem = unit.problem.replace(layer=Identity()).with_settings(forward_mode=True)
+    if unit.problem.layers or deciding.refusal(unit, problem):
+        return
+    unit.problem = problem
+    if context.allows("squeeze"):
+        squeeze.absorb(context, unit)
+    context.settle(unit)

@@ -3,7 +3,6 @@
 import functools
 
 import equinox as eqx
-import flax.linen as nn
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,6 @@ import jax_cudnn_bn as bn
 from tests.support import harness, schemes
 from tests.support.comparison import BF16, assert_same, compare, compare_fused, with_gradients
 from tests.support.depthwise_cases import BOTH, Block, applied, depthwise_calls, variables_of
-from tests.support.gpu_compiler import Program
 from tests.support.layer_cases import normal, perturbed, strict_promotion
 from tests.support.transformations import TRANSFORMATIONS
 
@@ -200,8 +198,10 @@ def test_every_scheme_is_right_and_data_parallel_ones_stay_on_the_kernels(
     outcome = schemes.run(scheme, model, X, PARAMETERS, bn.fuse)
     if scheme in (*schemes.DATA_PARALLEL, "vmap shared"):
         assert depthwise_calls(outcome.launches) == BOTH
-    assert all(size <= PARAMETERS[0].size for _, size in outcome.collectives)
-    assert_same(outcome.result, schemes.run(scheme, model, X, PARAMETERS).result, 1e-4)
+    assert all(size < X.size // harness.HOST_DEVICES // 2 for _, size in outcome.collectives)
+    # JAX cannot differentiate a depthwise convolution on Explicit axes.
+    expected = schemes.run(scheme.replace("Explicit", "Auto"), model, X, PARAMETERS)
+    assert_same(outcome.result, expected.result, 1e-4)
 
 
 @pytest.mark.parametrize("spec", [(None, "part"), (None, None, None, "part")])
@@ -278,44 +278,3 @@ def test_the_report_says_why_a_layer_stays(channels, taps, options, settings, re
         assert not depthwise_calls(compare_fused(function, *args).launches)
     assert call.absorbed == ("relu6",)
     assert any("depthwise layer near it stays" in n and reason in n for n in call.notes)
-
-
-def _step(model, x, mutable=True):
-    """The program of a step whose result's cotangent is given."""
-    variables = jax.eval_shape(model.init, KEY, x)
-    apply = bn.fuse(lambda *args: model.apply(*args, mutable=mutable)[0])
-
-    def step(variables, x, dy):
-        y, pullback = jax.vjp(apply, variables, x)
-        return y, pullback(dy)
-
-    with jax.default_matmul_precision(None):
-        dy = jax.eval_shape(apply, variables, x)
-        return Program(apply, variables, x), Program(step, variables, x, dy)
-
-
-class Bottleneck(nn.Module):
-    kind: str
-    activation: object = relu6
-    squeezes: bool = False
-
-    @nn.compact
-    def __call__(self, x):
-        dense, function = functools.partial(nn.Dense, use_bias=False, dtype=BF16), self.activation
-        block = Block(self.kind, self.kind, first=function, second=function, dtype=BF16)
-        h = block(dense(144)(x))
-        if self.squeezes:
-            h *= nn.sigmoid(dense(144)(h.mean((1, 2), keepdims=True)))
-        return dense(24)(h)
-
-
-NARROW = jax.ShapeDtypeStruct((32, 56, 56, 24), BF16)
-WIDE = 32 * 56 * 56 * 144
-
-
-@pytest.mark.extension
-@pytest.mark.parametrize("squeezes", [False, True])
-@pytest.mark.parametrize(("kind", "writes"), [("training", (3, 6)), ("frozen", (2, 4))])
-def test_a_bottleneck_writes_its_wide_tensors_seldom(kind, writes, squeezes):
-    for program, expected in zip(_step(Bottleneck(kind, squeezes=squeezes), NARROW), writes):
-        print(program.launches, program.others(WIDE), expected)

@@ -24,6 +24,7 @@ _SOURCES = (
     CC / "ffi/depthwise_handlers.cc",
     CC / "ffi/linear_handlers.cc",
     CC / "ffi/pool_handlers.cc",
+    CC / "ffi/streaming_handlers.cc",
     CC / "ffi/buffers.cc",
     CC / "ffi/separation.cc",
     *sorted(CC.glob("ffi/cuda_*.cc")),

@@ -11,6 +11,7 @@
 #include "ffi/depthwise_handlers.h"
 #include "ffi/linear_handlers.h"
 #include "ffi/pool_handlers.h"
+#include "ffi/streaming_handlers.h"
 #include "grid.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -42,6 +43,7 @@ const std::vector<bn::ffi::Target>& Targets() {
     auto all = bn::ffi::CudaHandlers();
     for (const auto& target : bn::ffi::LinearHandlers()) all.push_back(target);
     for (const auto& target : bn::ffi::PoolHandlers()) all.push_back(target);
+    for (const auto& target : bn::ffi::StreamingHandlers()) all.push_back(target);
     for (const auto& target : bn::ffi::DepthwiseHandlers()) all.push_back(target);
     return all;
   }();

@@ -102,10 +102,10 @@ class Program:
             return self._spread(wrap(local))
         return wrap(self._spread(local))
 
-    def report(self):
+    def report(self, platform):
         with self._context():
             spread = self._spread(lambda x, parameters: self.local(x, parameters))
-            return bn.fuse(spread).report(*self._arguments(self.x))
+            return bn.report(bn.fuse(spread), *self._arguments(self.x), platform=platform)
 
     def runner(self, wrap, dtype=None):
         """A compiled function from x to the results and the gradients."""

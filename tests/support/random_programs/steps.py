@@ -382,6 +382,25 @@ DEPTHWISE = [
     _depthwise_across_channels,
 ]
 
+def _excited(s, over=(1, 2), combine=jnp.multiply, shares=False):
+    gate = jax.nn.sigmoid(s.h.mean(over, keepdims=True) @ _weights(s))
+    return s.to(h := combine(s.h, gate), *[h] * shares)
+
+
+EXCITATIONS = [
+    _excited,
+    _excited,
+    functools.partial(_excited, combine=lambda h, gate: jnp.broadcast_to(gate, h.shape) * h),
+    functools.partial(_excited, over=(0, 1, 2)),
+    functools.partial(_excited, over=2),
+    lambda s: s.to(s.h * jax.nn.sigmoid(s.h.mean(3, keepdims=True))),
+    # Near misses.
+    functools.partial(_excited, over=1),
+    functools.partial(_excited, combine=jnp.add),
+    functools.partial(_excited, shares=True),
+    lambda s: s.to(s.h * jax.nn.sigmoid(s.h.max((1, 2), keepdims=True))),
+]
+
 BIASES = [
     lambda s: s.to(s.h + s.p["shift"].astype(s.h.dtype)),
     lambda s: s.to(s.p["shift"].reshape(1, 1, 1, -1) + s.h),
@@ -421,7 +440,10 @@ def block(rng):
             return [*maybe(0.85, rng.choice(kinds)), *maybe(0.7, ACTIVATIONS)]
 
         layer = [*maybe(0.1, BETWEEN), rng.choice(DEPTHWISE), *maybe(0.3, BIASES)]
-        return [_start_block, *maybe(0.3, LAYERS), *norm(), *layer, *norm(), *maybe(0.3, READERS)]
+        steps = [_start_block, *maybe(0.3, LAYERS), *norm(), *layer, *norm()]
+        if rng.random() < 0.4:
+            steps += [rng.choice(EXCITATIONS), rng.choice(LAYERS[:6]), *norm()]
+        return [*steps, *maybe(0.3, READERS)]
     return [
         _start_block,
         *maybe(0.5, LAYERS),

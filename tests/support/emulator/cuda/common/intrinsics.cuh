@@ -233,6 +233,10 @@ auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->cuts), std
   if (p->cuts.parts > 8) words += " many_parts";
   return words;
 }
+template <typename Parameters>
+auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->buffers.y_mean), void(p->parts), std::string()) {
+  return std::string("streaming") + (p->slices > 1 ? " slices" : "") + (p->parts > 1 ? " parts" : "");
+}
 inline std::string Mechanisms(const void*, const Grid&) { return "tiny"; }
 
 template <typename Parameters>

@@ -1,12 +1,23 @@
 // Merges what the parts of a pass have left in the workspace, in a fixed order.
 #pragma once
 
-#include "cuda/depthwise/tile.cuh"
+#include "cuda/common/summaries.cuh"
 
-namespace bn::cuda::depthwise {
+namespace bn::cuda {
 
 inline constexpr int kTotalThreads = 256;
 inline constexpr int kTotalLoads = 8;
+
+struct Total {
+  float value;
+
+  template <int kParts>
+  static BN_DEVICE Total Merge(const Total (&parts)[kParts]) {
+    Total total{};
+    Unrolled<kParts>([&](int i) { total.value += parts[i].value; });
+    return total;
+  }
+};
 
 // So many threads share an entry that each loads about once.
 BN_HOST_DEVICE int Sharers(int parts) {
@@ -16,22 +27,22 @@ BN_HOST_DEVICE int Sharers(int parts) {
 }
 
 template <typename Summary>
-Grid GridForTotals(const Plan& plan, int entries) {
-  return {CeilDiv(entries, kTotalThreads / Sharers(plan.parts)), kTotalThreads,
+Grid GridForTotals(int parts, int entries) {
+  return {CeilDiv(entries, kTotalThreads / Sharers(parts)), kTotalThreads,
           kTotalThreads * static_cast<int>(sizeof(Summary))};
 }
 
 // The workspace is [parts, entries]. Calls `store(entry, total)` once for each.
 template <typename Summary, typename Store>
-BN_DEVICE void ForEachTotal(const Parameters& p, int entries, Store store) {
-  const int sharers = Sharers(p.cuts.parts);
+BN_DEVICE void ForEachTotal(const Workspace& workspace, int parts, int entries, Store store) {
+  const int sharers = Sharers(parts);
   const int width = kTotalThreads / sharers;
   const int entry = BlockIndex() * width + ThreadIndex() % width;
-  const auto* const parts = static_cast<const Summary*>(p.buffers.workspace.data);
+  const auto* const left = static_cast<const Summary*>(workspace.data);
   auto* const shares = reinterpret_cast<Summary*>(SharedMemory());
   shares[ThreadIndex()] = MergeEvery<kTotalLoads>(
-      ThreadIndex() / width, sharers, entry < entries ? p.cuts.parts : 0,
-      [&](int part) { return parts[int64_t{part} * entries + entry]; }, Summary{});
+      ThreadIndex() / width, sharers, entry < entries ? parts : 0,
+      [&](int part) { return left[int64_t{part} * entries + entry]; }, Summary{});
   SyncBlock();
   if (ThreadIndex() >= width || entry >= entries) return;
   store(entry, MergeEvery<kTotalLoads>(
@@ -39,4 +50,4 @@ BN_DEVICE void ForEachTotal(const Parameters& p, int entries, Store store) {
                    shares[ThreadIndex()]));
 }
 
-}  // namespace bn::cuda::depthwise
+}  // namespace bn::cuda

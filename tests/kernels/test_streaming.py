@@ -1,0 +1,94 @@
+"""The kernels for a norm with given statistics, against their formula in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_cudnn_bn import config
+from jax_cudnn_bn._ops.activations import BY_NAME, KNOWN
+from jax_cudnn_bn._ops.call import Call, Norm
+from jax_cudnn_bn._ops.identity import Identity
+from jax_cudnn_bn._primitives import stages
+from tests.support import emulator, harness
+from tests.support.comparison import BF16, distance
+from tests.support.depthwise_cases import STREAMED
+from tests.support.layer_cases import normal
+
+pytestmark = pytest.mark.usefixtures("all_backends")
+
+
+def check(shape, dtype, activation="silu", measures=True, mean=0):
+    """x is (groups, rows, channels). Each result is within twice the formula's error."""
+    arrays = {name: normal(i, shape[::2]) for i, name in enumerate(("scale", "bias", "mean", "var"))}
+    arrays |= {"x": (normal(5, shape) + mean).astype(dtype), "var": 1 + arrays["var"] ** 2}
+    arrays["mean"] += mean
+
+    def function(implementation):
+        def normalise(arrays):
+            norm = Norm((2,), arrays["x"].dtype, group_rank=1, activation=BY_NAME.get(activation))
+            settings = config.Settings(implementation=implementation)
+            found = stages.inference(arrays, Call(norm, settings, layer=Identity(), measures=measures))
+            return {name: array for name, array in found.items() if name != "y_count"}
+
+        def step(arrays):
+            results, pullback = jax.vjp(normalise, arrays)
+            cotangents = {n: normal(6, a.shape, dtype).astype(a.dtype) for n, a in results.items()}
+            return results, pullback(cotangents)
+
+        return step
+
+    outcome = harness.run(function("cuda"), arrays)
+    assert outcome.launches == (STREAMED if measures else {"cuda_normalise": 1, "cuda_streaming_backward": 1})
+    plain = harness.run_on("xla", function("xla"), arrays)
+    with jax.enable_x64(True):
+        exact = harness.run_on("xla", function("xla"), jax.tree.map(np.float64, arrays))
+    rounding = float(jnp.finfo(dtype).eps) * (4 if dtype == np.float32 else 1)
+    leaves = jax.tree.leaves_with_path(exact), *map(jax.tree.leaves, (outcome.result, plain))
+    for (path, wanted), ours, theirs in zip(*leaves, strict=True):
+        allowed = 2 * distance(theirs, wanted) + rounding * np.linalg.norm(wanted)
+        assert distance(ours, wanted) <= allowed, jax.tree_util.keystr(path)
+
+
+@pytest.mark.parametrize("measures", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((1, 1, 8), np.float32), ((3, 49, 24), BF16), ((2, 9, 1032), np.float16), ((1, 301, 264), np.float32)],
+)
+def test_every_shape_and_type(shape, dtype, measures):
+    check(shape, np.dtype(dtype), measures=measures)
+
+
+@pytest.mark.parametrize("activation", [None, *(known.name for known in KNOWN)])
+def test_every_activation(activation):
+    check((2, 50, 8), np.dtype(np.float32), activation)
+
+
+@pytest.mark.accuracy
+def test_a_large_mean():
+    check((2, 500, 16), np.dtype(np.float32), mean=1e4)
+
+
+def test_blocks_share_rows_and_channels(host_kernels):
+    with emulator.device(multiprocessors=8) as launches:
+        check((2, 170, 520), np.dtype(np.float32))
+        assert all({"slices", "parts"} <= set(words) for words in launches())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 100_352, 144), (64, 196, 672)])
+def test_tensors_of_real_size(shape):
+    check(shape, np.dtype(BF16))
+
+
+@pytest.mark.parametrize(
+    ("shape", "workspace", "message"),
+    [((1, 4, 12, 1), 96, "multiple of 8"), ((1, 4, 8, 2), 64, "must be last"), ((1, 4, 8, 1), 16, "workspace")],
+)
+def test_a_malformed_call_is_an_error(shape, workspace, message):
+    x, vector, zero = np.ones(shape, "f4"), np.ones(shape[2], "f4"), np.float32(0)
+    types = [x, vector, np.ones(workspace, "u1")]
+    call = jax.ffi.ffi_call("jax_cudnn_bn_cuda_streaming_forward_v1", types)
+    attributes = {"epsilon": zero, "parameter": zero, "activation": "none", "optional": ""}
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(call(x, *[vector] * 4, **attributes))
