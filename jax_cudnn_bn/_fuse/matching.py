@@ -27,7 +27,7 @@ class Context:
         self.graph, self.scope, self.draft = graph, scope, Draft(graph)
         self.rounded = functools.cache(rounded)
         self.owners = {node: unit for node in graph.nodes if (unit := unit_at(node))}
-        self.reserved: set[Node] = set()  # For layers that no unit has taken yet.
+        self.reserved: set[Node] = set()  # Those of the depthwise layers that the kernels will run.
 
     def settle(self, unit: Unit) -> None:
         """From here on, other units must reckon with it."""

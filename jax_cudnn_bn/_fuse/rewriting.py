@@ -13,7 +13,15 @@ from jax.extend.core import JaxprEqn, primitives
 
 from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse import checkpoints, nvidia, obstacles, stock
-from jax_cudnn_bn._fuse.convolutions import excitation, fold, padding, rounding, stem, upsampling
+from jax_cudnn_bn._fuse.convolutions import (
+    excitation,
+    fold,
+    padding,
+    pointwise,
+    rounding,
+    stem,
+    upsampling,
+)
 from jax_cudnn_bn._fuse.draft import Draft, as_jaxpr
 from jax_cudnn_bn._fuse.findings import Finding
 from jax_cudnn_bn._fuse.graph import Graph, Node, opened
@@ -64,7 +72,7 @@ _BY_READERS: Patterns = (
 NAMES = tuple(
     dict.fromkeys(
         ["stock", *(n for n, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS))]
-        + ["depthwise", "squeeze", "fold", "updates"]
+        + ["depthwise", "squeeze", "product", "fold", "updates"]
     )
 )
 
@@ -170,6 +178,7 @@ def _match(context: Context) -> dict[Node, Unit]:
         elif "fold" in unit.before and context.allows("max pool"):
             max_pool.keep_positions(context, unit)
     layers.absorb(units)
+    pointwise.absorb(context, units)
     if context.allows("updates"):
         updates.merge(context, units.values())
     return units
@@ -198,7 +207,9 @@ def _folded(context: Context, unit: Unit, found: Unit) -> Unit:
     refusal = "its layer's weights take a gate" if is_gated else fold.absorb(context, unit)
     if refusal and "max pool" not in unit.absorbed:  # XLA fuses the norm as it is.
         before = [name for name in unit.before if name in nvidia.NAMES]
-        unit = dataclasses.replace(found.copy(), beside=unit.beside, notes=unit.notes, before=before)
+        unit = dataclasses.replace(
+            found.copy(), beside=unit.beside, notes=unit.notes, before=before
+        )
     unit.reason = refusal and f"it is inference, and {refusal}"
     return unit
 

@@ -100,7 +100,9 @@ class DepthwiseKernels(cuda.CudaFamily):
             "optional": " ".join(name for name, is_present in groups.items() if is_present),
             "finish": finish["activation"],
             "finish_parameter": finish["parameter"],
-            "window": np.int32([(w.size, w.stride, w.dilation, w.padding[0]) for w in windows]).ravel(),  # type: ignore[arg-type]
+            "window": np.int32(
+                [(w.size, w.stride, w.dilation, w.padding[0]) for w in windows]
+            ).ravel(),  # type: ignore[arg-type]
         }
         target = f"cuda_depthwise_{'forward' if stage == 'normalise' else 'backward'}_v1"
         types, scratch = cuda.types_of(problem, names), self.workspace_bytes(stage, problem)

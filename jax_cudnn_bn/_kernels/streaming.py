@@ -31,7 +31,10 @@ class StreamingKernels(cuda.CudaFamily):
     def refusal(self, stage: Stage, problem: Problem, site: Site) -> str | None:
         if not all(isinstance(size, int) for size in problem.shape):
             return "the streaming kernels take no symbolic size"
-        if not cuda.has_whole_rows(problem) or math.prod(problem.stats_shape) > _MOST_VECTOR_ELEMENTS:
+        if (
+            not cuda.has_whole_rows(problem)
+            or math.prod(problem.stats_shape) > _MOST_VECTOR_ELEMENTS
+        ):
             return "the streaming kernels take channels in multiples of 8, up to 2**28"
         if not problem.is_plain:
             return "the streaming kernels apply no mask, scale, residual or cast"

@@ -56,7 +56,8 @@ def test_the_programs_meet_every_pattern(monkeypatch):
     phrases = {
         "padding": "padded evenly",
         "explicit pad": "has moved into the next convolution",
-        "upsampling": "is a product",
+        "upsampling": "transposed convolution after it is a product",
+        "product": "1×1 convolution near it is a product",
         "concatenation": "concatenation before it",
         "shared max pool": "keeps only its choices",
     }

@@ -1,5 +1,7 @@
 """The depthwise kernels, against the unfused layers in float64."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ import pytest
 
 import jax_cudnn_bn as bn
 from tests.support import emulator, harness
-from tests.support.comparison import distance
+from tests.support.comparison import assert_within_twice_the_error
 from tests.support.depthwise_cases import BOTH, Block, applied, depthwise_calls, variables_of
 from tests.support.layer_cases import normal
 
@@ -27,27 +29,32 @@ def _step(apply, dtype):
     return step
 
 
-def check(model, x, variables=None):
-    """Within twice the unfused error. Beside half types, XLA's may be less than one rounding."""
-    x = x.astype(model.dtype)
-    variables = variables or variables_of(model, x)
-    outcome = harness.run(_step(bn.fuse(applied(model)), model.dtype), variables, x)
-    assert depthwise_calls(outcome.launches) == BOTH
+@pytest.fixture(autouse=True)
+def smallest_card():
+    with emulator.limits(shared_bytes=99 << 10):
+        yield
+
+
+def check(model, shape, prepare=lambda variables, x: x, part=lambda results: results):
+    """`prepare` may change the variables, and returns x."""
+    dtype, types = model.dtype, jax.ShapeDtypeStruct(shape, model.dtype)
+    types = variables_of(model, types), types
+    fused = jax.jit(_step(bn.fuse(applied(model)), dtype)).lower(*types).compile()
+    assert depthwise_calls(harness.launches(fused.as_text())) == BOTH
     with jax.default_matmul_precision("highest"):
         # XLA's CPU compiler would not round the layer's result, as cuDNN must.
         rounded = {"xla_allow_excess_precision": False}
-        unfused = jax.jit(_step(applied(model), model.dtype), compiler_options=rounded)(variables, x)
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        wide = _step(applied(model.clone(dtype=np.float64)), model.dtype)
-        exact = jax.device_get(jax.jit(wide)(*jax.tree.map(np.float64, (variables, x))))
-    rounding = float(jnp.finfo(model.dtype).eps) * (4 if model.dtype == F32 else 1)
-    leaves = jax.tree.leaves_with_path(exact), *map(jax.tree.leaves, (outcome.result, unfused))
-    for (path, wanted), ours, theirs in zip(*leaves, strict=True):
-        name, size = jax.tree_util.keystr(path), np.linalg.norm(wanted)
-        if model.after == "training" and "['layer']['bias']" in name:  # It is 0, from dy's terms.
-            size = np.sqrt(exact["y"].size) / 16
-        assert distance(ours, wanted) <= 2 * distance(theirs, wanted) + rounding * size, name
-    return outcome
+        unfused = jax.jit(_step(applied(model), dtype)).lower(*types).compile(rounded)
+    wide = jax.jit(_step(applied(model.clone(dtype=np.float64, use_fast_variance=False)), dtype))
+
+    def draw(seed):
+        variables = variables_of(model, types[1], seed)
+        args = variables, prepare(variables, normal(seed, shape)).astype(dtype)
+        with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+            exact = jax.device_get(wide(*jax.tree.map(np.float64, args)))
+        return list(map(part, (fused(*args), unfused(*args), exact)))
+
+    assert_within_twice_the_error(draw, float(jnp.finfo(dtype).eps) * (4 if dtype == F32 else 1))
 
 
 GEOMETRIES = {
@@ -60,7 +67,10 @@ GEOMETRIES = {
     "3 with the most padding": ((2, 5, 7, 8), {"padding": 2}),
     "3 on one pixel": ((12, 1, 1, 40), {"before": None}),
     "5": ((2, 7, 7, 72), {"window": (5, 5)}),
-    "5 at stride 2": ((2, 11, 20, 8), {"window": (5, 5), "strides": 2, "padding": ((4, 0), (1, 3))}),
+    "5 at stride 2": (
+        (2, 11, 20, 8),
+        {"window": (5, 5), "strides": 2, "padding": ((4, 0), (1, 3))},
+    ),
     "7": ((2, 8, 9, 8), {"window": (7, 7)}),
     "7 at stride 2": ((2, 12, 17, 8), {"window": (7, 7), "strides": 2}),
     "line of 31": ((3, 50, 16), {"window": (31,)}),
@@ -78,7 +88,7 @@ def test_every_geometry(name, kind):
     (shape, options), index = GEOMETRIES[name], list(GEOMETRIES).index(name)
     # Float32 shows a single wrong element. Only half types apply a frozen norm under a gradient.
     dtype = F32 if kind == "training" else (BF16, F16)[index % 2]
-    check(Block(**{"before": kind, "after": kind, "dtype": dtype} | options), normal(0, shape))
+    check(Block(**{"before": kind, "after": kind, "dtype": dtype} | options), shape)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +105,7 @@ def test_every_geometry(name, kind):
     ],
 )
 def test_either_norm_may_be_frozen_or_absent(before, after, use_bias, dtype):
-    check(Block(before, after, use_bias=use_bias, dtype=dtype), normal(0, (3, 6, 10, 16)))
+    check(Block(before, after, use_bias=use_bias, dtype=dtype), (3, 6, 10, 16))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +114,7 @@ def test_either_norm_may_be_frozen_or_absent(before, after, use_bias, dtype):
 def test_every_activation_on_load_and_on_store(name):
     function, x = getattr(jax.nn, name), normal(0, (2, 5, 9, 8))
     model = Block("frozen", "frozen", first=function, second=function)
-    check(model, x)
+    check(model, x.shape)
     variables = variables_of(model, x)
     outcome = harness.run(bn.fuse(model.apply), variables, x)
     assert outcome.launches == {"cuda_depthwise_forward": 1}
@@ -112,14 +122,7 @@ def test_every_activation_on_load_and_on_store(name):
         np.testing.assert_allclose(outcome.result, model.apply(variables, x), 2e-5, 2e-6)
 
 
-@pytest.mark.accuracy
-@pytest.mark.parametrize("dtype", [BF16, F16, F32])
-@pytest.mark.parametrize("case", ["large mean", "edge filters", "outlier first", "tiny values"])
-@pytest.mark.parametrize("kind", ["training", "frozen"])
-def test_hard_inputs(case, kind, dtype):
-    model = Block(None, kind, padding="VALID", second=lambda y: y, dtype=dtype)
-    x = normal(0, (4, 14, 14, 8))
-    variables = variables_of(model, x)
+def _hard(case, variables, x):
     taps = variables["params"]["layer"]["kernel"]
     if case in ("large mean", "edge filters"):
         x = np.round(200 + 4 * x)
@@ -130,10 +133,27 @@ def test_hard_inputs(case, kind, dtype):
         x[0, 0, 0] = 3e3
     if case == "tiny values":
         x *= 1e-3
-    plain = model.clone(after=None, dtype=F32)
-    z = np.asarray(plain.apply({"params": variables["params"]}, x))
+    z = np.asarray(Block(None, None, padding="VALID").apply({"params": variables["params"]}, x))
     variables["batch_stats"]["after"] = {"mean": z.mean((0, 1, 2)), "var": z.var((0, 1, 2))}
-    check(model, x, variables)
+    return x
+
+
+@pytest.mark.accuracy
+@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+@pytest.mark.parametrize("case", ["large mean", "edge filters", "outlier first", "tiny values"])
+@pytest.mark.parametrize("kind", ["training", "frozen"])
+def test_hard_inputs(case, kind, dtype):
+    model = Block(None, kind, padding="VALID", second=lambda y: y, dtype=dtype)
+    check(model, (4, 14, 14, 8), functools.partial(_hard, case))
+
+
+@pytest.mark.accuracy
+def test_at_a_large_mean_the_moments_are_as_good_as_from_two_passes():
+    def forward_and_dx(results):
+        return results["y"], results["stats"], results["gradients"][1]
+
+    model = Block(None, padding="VALID", second=lambda y: y, use_fast_variance=False)
+    check(model, (4, 14, 14, 8), functools.partial(_hard, "large mean"), forward_and_dx)
 
 
 def test_a_constant_channel_has_no_variance():
@@ -150,7 +170,10 @@ def test_a_constant_channel_has_no_variance():
 @pytest.mark.parametrize("name", ["3", "5 at stride 2", "line of 9 at stride 2"])
 def test_a_bad_pixel_spoils_only_its_own_windows(name, value):
     shape, options = GEOMETRIES[name]
-    model, x = Block("frozen", "frozen", first=nn.silu, second=lambda y: y, **options), normal(0, shape)
+    model, x = (
+        Block("frozen", "frozen", first=nn.silu, second=lambda y: y, **options),
+        normal(0, shape),
+    )
     variables = variables_of(model, x)
     x[(1, *[4] * (x.ndim - 2), 3)] = value
     outcome = harness.run(bn.fuse(model.apply), variables, x)
@@ -181,7 +204,7 @@ def test_every_way_to_cut_a_layer_into_tiles(host_kernels, kind):
     used = set()
     for shape, processors in [((2, 40, 70, 8), 1), ((20, 4, 8, 136), 60)]:
         with emulator.device(multiprocessors=processors) as launches:
-            check(Block(kind, kind, dtype=F16, use_bias=True), normal(0, shape))
+            check(Block(kind, kind, dtype=F16, use_bias=True), shape)
             used = used.union(*(words for words in launches() if "depthwise" in words))
     assert used >= {"slices", "bands", "columns", "turns", "many_parts", "stages=1", "stages=2"}
 
@@ -197,7 +220,7 @@ def test_every_way_to_cut_a_layer_into_tiles(host_kernels, kind):
     ],
 )
 def test_layers_of_real_size(shape, options):
-    check(Block(**options), normal(0, shape))
+    check(Block(**options), shape)
 
 
 def _forward(x=(1, 4, 4, 8), y=(1, 4, 4, 8), taps=72, window=(3, 1, 1, 1) * 2, **attributes):

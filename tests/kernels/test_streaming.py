@@ -11,7 +11,7 @@ from jax_cudnn_bn._ops.call import Call, Norm
 from jax_cudnn_bn._ops.identity import Identity
 from jax_cudnn_bn._primitives import stages
 from tests.support import emulator, harness
-from tests.support.comparison import BF16, distance
+from tests.support.comparison import BF16, assert_within_twice_the_error
 from tests.support.depthwise_cases import STREAMED
 from tests.support.layer_cases import normal
 
@@ -19,16 +19,21 @@ pytestmark = pytest.mark.usefixtures("all_backends")
 
 
 def check(shape, dtype, activation="silu", measures=True, mean=0):
-    """x is (groups, rows, channels). Each result is within twice the formula's error."""
-    arrays = {name: normal(i, shape[::2]) for i, name in enumerate(("scale", "bias", "mean", "var"))}
-    arrays |= {"x": (normal(5, shape) + mean).astype(dtype), "var": 1 + arrays["var"] ** 2}
-    arrays["mean"] += mean
+    """x is (groups, rows, channels)."""
+
+    def arrays_of(seed):
+        names = "scale", "bias", "mean", "var"
+        arrays = {name: normal((seed, i), shape[::2]) for i, name in enumerate(names, 1)}
+        x = (normal(seed, shape) + mean).astype(dtype)
+        return arrays | {"x": x, "mean": arrays["mean"] + mean, "var": 1 + arrays["var"] ** 2}
 
     def function(implementation):
         def normalise(arrays):
             norm = Norm((2,), arrays["x"].dtype, group_rank=1, activation=BY_NAME.get(activation))
             settings = config.Settings(implementation=implementation)
-            found = stages.inference(arrays, Call(norm, settings, layer=Identity(), measures=measures))
+            found = stages.inference(
+                arrays, Call(norm, settings, layer=Identity(), measures=measures)
+            )
             return {name: array for name, array in found.items() if name != "y_count"}
 
         def step(arrays):
@@ -36,24 +41,34 @@ def check(shape, dtype, activation="silu", measures=True, mean=0):
             cotangents = {n: normal(6, a.shape, dtype).astype(a.dtype) for n, a in results.items()}
             return results, pullback(cotangents)
 
-        return step
+        return jax.jit(step)
 
-    outcome = harness.run(function("cuda"), arrays)
-    assert outcome.launches == (STREAMED if measures else {"cuda_normalise": 1, "cuda_streaming_backward": 1})
-    plain = harness.run_on("xla", function("xla"), arrays)
-    with jax.enable_x64(True):
-        exact = harness.run_on("xla", function("xla"), jax.tree.map(np.float64, arrays))
-    rounding = float(jnp.finfo(dtype).eps) * (4 if dtype == np.float32 else 1)
-    leaves = jax.tree.leaves_with_path(exact), *map(jax.tree.leaves, (outcome.result, plain))
-    for (path, wanted), ours, theirs in zip(*leaves, strict=True):
-        allowed = 2 * distance(theirs, wanted) + rounding * np.linalg.norm(wanted)
-        assert distance(ours, wanted) <= allowed, jax.tree_util.keystr(path)
+    ours, plain = function("cuda"), function("xla")
+    unmeasured = {"cuda_normalise": 1, "cuda_streaming_backward": 1}
+    assert harness.launches(ours.lower(arrays_of(0)).as_text()) == (
+        STREAMED if measures else unmeasured
+    )
+
+    def draw(seed):
+        arrays = arrays_of(seed)
+        with jax.enable_x64(True):
+            exact = jax.device_get(plain(jax.tree.map(np.float64, arrays)))
+        return ours(arrays), plain(arrays), exact
+
+    assert_within_twice_the_error(
+        draw, float(jnp.finfo(dtype).eps) * (4 if dtype == np.float32 else 1)
+    )
 
 
 @pytest.mark.parametrize("measures", [False, True])
 @pytest.mark.parametrize(
     ("shape", "dtype"),
-    [((1, 1, 8), np.float32), ((3, 49, 24), BF16), ((2, 9, 1032), np.float16), ((1, 301, 264), np.float32)],
+    [
+        ((1, 1, 8), np.float32),
+        ((3, 49, 24), BF16),
+        ((2, 9, 1032), np.float16),
+        ((1, 301, 264), np.float32),
+    ],
 )
 def test_every_shape_and_type(shape, dtype, measures):
     check(shape, np.dtype(dtype), measures=measures)
@@ -83,7 +98,11 @@ def test_tensors_of_real_size(shape):
 
 @pytest.mark.parametrize(
     ("shape", "workspace", "message"),
-    [((1, 4, 12, 1), 96, "multiple of 8"), ((1, 4, 8, 2), 64, "must be last"), ((1, 4, 8, 1), 16, "workspace")],
+    [
+        ((1, 4, 12, 1), 96, "multiple of 8"),
+        ((1, 4, 8, 2), 64, "must be last"),
+        ((1, 4, 8, 1), 16, "workspace"),
+    ],
 )
 def test_a_malformed_call_is_an_error(shape, workspace, message):
     x, vector, zero = np.ones(shape, "f4"), np.ones(shape[2], "f4"), np.float32(0)

@@ -71,6 +71,26 @@ def assert_as_accurate(fused, unfused, exact):
         assert distance(got, wanted) <= allowed, f"leaf {index}"
 
 
+def assert_within_twice_the_error(draw, rounding):
+    """`draw(seed)` gives our results, the unfused ones, and those in float64.
+
+    Where terms cancel or a value lies on a kink, one rounding decides the error of a whole array.
+    So errors are added up over draws, as long as any is above twice the other, plus `rounding`.
+    """
+    squares = 0
+    for seed in range(16):
+        *both, exact = map(jax.tree.leaves_with_path, jax.device_get(draw(seed)))
+        errors = [
+            [distance(a, b) for (_, a), (_, b) in zip(each, exact, strict=True)] for each in both
+        ]
+        squares += np.square([*errors, [np.linalg.norm(leaf) for _, leaf in exact]])
+        ours, theirs, sizes = np.sqrt(squares)
+        if (is_within := ours <= 2 * theirs + rounding * sizes).all():
+            return
+    i = np.argmin(is_within)
+    raise AssertionError(f"{jax.tree_util.keystr(exact[i][0])}: {ours[i]}, against {theirs[i]}")
+
+
 def widened(tree):
     return jax.tree.map(lambda a: a.astype(np.float32) if a.dtype == BF16 else a, tree)
 

@@ -27,17 +27,17 @@ class Block(nn.Module):
     axis_name: str | None = None
     between: object = lambda h: h
     tail: object = lambda y, h: y
+    use_fast_variance: bool = True
     norm: type = nn.BatchNorm
 
     @nn.compact
     def __call__(self, x, mask=None):
         def norm(kind, name, x, **options):
-            # Flax's default formula cancels at a large mean. `fuse` knows no other with a mask.
             layer = self.norm(
                 kind == "frozen",
                 dtype=self.dtype,
                 axis_name=self.axis_name,
-                use_fast_variance=mask is not None,
+                use_fast_variance=self.use_fast_variance,
                 name=name,
             )
             return layer(x, **options)
@@ -59,11 +59,11 @@ class Block(nn.Module):
         return self.tail(y, h)
 
 
-def variables_of(model, x):
+def variables_of(model, x, seed=0):
     """Random, with scales of both signs."""
     shapes = jax.eval_shape(model.init, jax.random.key(0), x)
     pairs, tree = jax.tree.flatten_with_path(shapes)
-    values = (normal(seed, leaf.shape) for seed, (_, leaf) in enumerate(pairs, 1))
+    values = (normal((seed, i), leaf.shape) for i, (_, leaf) in enumerate(pairs, 1))
     return tree.unflatten(
         np.float32(0.5 + value**2 if path[-1].key == "var" else value / 2)
         for (path, _), value in zip(pairs, values, strict=True)

@@ -134,6 +134,20 @@ struct Mish : Smooth {
   }
 };
 
+// One word of activated values. Clipping commutes with rounding, after which it takes two at once.
+template <typename Type, typename Functor>
+BN_DEVICE uint32_t ActivatedWord(const Functor& f, const float* z) {
+  constexpr bool kIsSix = std::is_same_v<Functor, Relu6>;
+  if constexpr (kLanesOf<Type> == 8 && (kIsSix || std::is_same_v<Functor, Relu>)) {
+    const float sixes[] = {6, 6};
+    const uint32_t word = Type::AtLeast(Type::Narrow(z), 0);
+    return kIsSix ? Type::AtMost(word, Type::Narrow(sixes)) : word;
+  } else {
+    const float values[] = {f.Value(z[0]), kLanesOf<Type> == 8 ? f.Value(z[1]) : 0};
+    return Type::Narrow(values);
+  }
+}
+
 template <typename... Functors>
 struct ActivationList {
   // Calls `visit(functor)` for the one at `index`. Any later index gives the last.

@@ -290,6 +290,18 @@ BN_DEVICE uint32_t BFloat16sExceed(uint32_t a, uint32_t b) {
                      reinterpret_cast<const __nv_bfloat162&>(b));
 }
 
+// Each half of a word, as `Larger` and `Smaller` would.
+#define BN_PAIRWISE(name, instruction)                                     \
+  BN_DEVICE uint32_t name(uint32_t a, uint32_t b) {                        \
+    asm(instruction " %0, %0, %1;" : "+r"(a) : "r"(b));                    \
+    return a;                                                              \
+  }
+BN_PAIRWISE(LargerHalves, "max.NaN.f16x2")
+BN_PAIRWISE(SmallerHalves, "min.NaN.f16x2")
+BN_PAIRWISE(LargerBFloat16s, "max.NaN.bf16x2")
+BN_PAIRWISE(SmallerBFloat16s, "min.NaN.bf16x2")
+#undef BN_PAIRWISE
+
 // Loads the kernel, and lets it use all of a multiprocessor's shared memory.
 template <typename Parameters>
 void LoadKernel(void (*kernel)(Parameters), const DeviceLimits& device) {

@@ -67,6 +67,14 @@ struct LoadSide {
     return z;
   }
 
+  BN_DEVICE Packet ActivatedPacket(const Lanes<Type>& z) const {
+    Packet packet;
+    Activations::With(activator.index, activator.parameter, [&](auto f) BN_INLINE {
+      Unrolled<4>([&](int i) { packet.words[i] = ActivatedWord<Type>(f, &z[i * kLanesOf<Type> / 4]); });
+    });
+    return packet;
+  }
+
   BN_DEVICE bool SlopeNeedsX() const {
     return !epilogue.Has(Epilogue::kGate) && !activator.IsNone();
   }

@@ -24,6 +24,8 @@ struct Float16 {
     return RoundToHalfPair(values[0], values[1]);
   }
   static BN_DEVICE uint32_t Exceeds(uint32_t a, uint32_t b) { return HalvesExceed(a, b); }
+  static BN_DEVICE uint32_t AtLeast(uint32_t a, uint32_t b) { return LargerHalves(a, b); }
+  static BN_DEVICE uint32_t AtMost(uint32_t a, uint32_t b) { return SmallerHalves(a, b); }
   static BN_DEVICE void MultiplyAdd(const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
                                     float (&sums)[4]) {
     MultiplyAddHalves(a, b0, b1, sums);
@@ -40,6 +42,8 @@ struct BFloat16 {
     return RoundToBFloat16Pair(values[0], values[1]);
   }
   static BN_DEVICE uint32_t Exceeds(uint32_t a, uint32_t b) { return BFloat16sExceed(a, b); }
+  static BN_DEVICE uint32_t AtLeast(uint32_t a, uint32_t b) { return LargerBFloat16s(a, b); }
+  static BN_DEVICE uint32_t AtMost(uint32_t a, uint32_t b) { return SmallerBFloat16s(a, b); }
   static BN_DEVICE void MultiplyAdd(const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
                                     float (&sums)[4]) {
     MultiplyAddBFloat16s(a, b0, b1, sums);

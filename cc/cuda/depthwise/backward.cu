@@ -103,7 +103,7 @@ BN_DEVICE void Differentiate(const Parameters& p, const Block<Type, Window>& blo
       dz = affine[lane].PullBack(dz);
     });
   }
-  block.Store(dx, inside, dh);
+  block.Store(dx, inside, [&](int column) { return Type::Narrow(dh[column]); });
 }
 
 // The threads that completed dy have each left a packet of sums. Team n takes every nth.

@@ -30,7 +30,7 @@ struct Fit {
   double per_sum;  // Microseconds for each float that a block leaves in the workspace.
 };
 
-constexpr Fit kForward{4.8, 68, 51, 8, 32, 100, 550, 2.5, 14, 0.45, 0.32, 1.1, 9.4, 0.44, 0.22, 0.31, 7e-6};
+constexpr Fit kForward{4, 83, 36, 6.5, 24, 100, 620, 2.5, 19, 0.49, 0.4, 0.94, 10, 0.55, 0.24, 0.33, 6.6e-6};
 constexpr Fit kBackward{1.2, 68, 130, 1.8, 57, 160, 270, 5.5, 12, 0.61, 0.3, 0.93, 22, 0.47, 0.15, 0.28, 4.7e-6};
 
 double CostOf(const Activation& activation) { return activation.index ? activation.cost : 0; }

@@ -37,7 +37,9 @@ BN_DEVICE void Convolve(const Parameters& p, const Block<Type, Window>& block, c
 
 // Only the first lane counts, until `Recentre`.
 template <typename Type>
-BN_DEVICE void Measure(Strip<Type>& y, uint32_t inside, Moments (&moments)[kWordLanes<Type>]) {
+BN_DEVICE void Measure(const uint32_t (&words)[kStrip], uint32_t inside, Moments (&moments)[kWordLanes<Type>]) {
+  Strip<Type> y;
+  Unrolled<kStrip>([&](int column) { Type::Widen(words[column], y[column]); });
   if (moments[0].count == 0) {
     // A single value may be an outlier. Differences keep a constant channel exact.
     const float weight = FastReciprocal(CountBits(inside));
@@ -105,7 +107,7 @@ void DepthwiseForward(BN_PARAMETER Parameters p) {
     WithNorm(problem.activation, affine, [&](const auto& norm) BN_INLINE {
       block.ForEachPacket(windows, share, origin(corner), x, [&](int offset, int, bool inside) BN_INLINE {
         Packet& packet = *reinterpret_cast<Packet*>(stage + offset);
-        if (inside) packet = Narrow(norm.Activated(norm.Normalised(Widen<Type>(packet))));
+        if (inside) packet = norm.ActivatedPacket(norm.Normalised(Widen<Type>(packet)));
       });
     });
   };
@@ -121,25 +123,22 @@ void DepthwiseForward(BN_PARAMETER Parameters p) {
       const Point first{corner.image, corner.row + row * rows.dilation, column};
       if (first.row >= rows.outputs || inside == 0) return;
       Strip<Type> strips[kHeight];
-      const auto set = [&](auto value) BN_INLINE {
-        Unrolled<kHeight>([&](int i) BN_INLINE {
-          ForEachInStrip<Type>([&](int column, int lane) {
-            strips[i][column][lane] = value(strips[i][column][lane], lane);
-          });
+      Unrolled<kHeight>([&](int i) BN_INLINE {
+        ForEachInStrip<Type>([&](int column, int lane) { strips[i][column][lane] = shift.lanes[lane]; });
+      });
+      Convolve<Type, Window>(p, block, h + row * Window::kRowStride * windows.row_bytes, strips);
+      uint32_t words[kHeight][kStrip];
+      const auto finish = [&](auto f) BN_INLINE {
+        Unrolled<kHeight * kStrip>([&](int i) {
+          words[i / kStrip][i % kStrip] = ActivatedWord<Type>(f, strips[i / kStrip][i % kStrip]);
         });
       };
-      set([&](float&, int lane) { return shift.lanes[lane]; });
-      Convolve<Type, Window>(p, block, h + row * Window::kRowStride * windows.row_bytes, strips);
-      if (problem.finishes) {
-        AllActivations::With(problem.finish.index, problem.finish.parameter, [&](auto f) BN_INLINE {
-          set([&](float z, int) { return f.Value(z); });
-        });
-      }
+      AllActivations::With(problem.finish.index, problem.finish.parameter, finish);
       Unrolled<kHeight>([&](int i) BN_INLINE {
         const Point start{first.image, first.row + i * rows.dilation, first.column};
         if (i > 0 && start.row >= rows.outputs) return;
-        block.Store(block.InTensor(p.buffers.y, y, start), inside, strips[i]);
-        if (problem.measures) Measure(strips[i], inside, moments);
+        block.Store(block.InTensor(p.buffers.y, y, start), inside, [&](int column) { return words[i][column]; });
+        if (problem.measures) Measure<Type>(words[i], inside, moments);
       });
     });
     if (problem.measures) Recentre(moments);

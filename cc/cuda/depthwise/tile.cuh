@@ -293,13 +293,12 @@ class Block {
     return static_cast<char*>(tensor) + ByteOf(plane, at, channel());
   }
 
-  // Stores the columns that are `inside`, and leaves the strip as it was rounded.
-  BN_DEVICE void Store(char* target, uint32_t inside, Strip<Type>& strip) const {
+  // Stores `word(column)` for the columns of a strip that are `inside`.
+  template <typename WordOf>
+  BN_DEVICE void Store(char* target, uint32_t inside, WordOf word) const {
     const uint32_t step = p_.problem.columns.dilation * p_.problem.channels * kElementBytes;
     Unrolled<kStrip>([&](int column) {
-      const uint32_t bits = Type::Narrow(strip[column]);
-      StoreWord(target, column, step, bits, HasLane(inside, column));
-      Type::Widen(bits, strip[column]);
+      StoreWord(target, column, step, word(column), HasLane(inside, column));
     });
   }
 

@@ -118,7 +118,7 @@ void StreamingForward(BN_PARAMETER Parameters p) {
   Lanes<Type, Total> sums{};
   WithNorm(p.problem.activation, thread.Affines(), [&](const auto& norm) BN_INLINE {
     thread.Map({p.buffers.x}, p.buffers.y, [&](const Packet* x) BN_INLINE {
-      const Packet y = Narrow(norm.Activated(norm.Normalised(Widen<Type>(*x))));
+      const Packet y = norm.ActivatedPacket(norm.Normalised(Widen<Type>(*x)));
       const Lanes<Type> rounded = Widen<Type>(y);
       ForEachLane<Type>([&](int lane) { sums[lane].value += rounded[lane]; });
       return y;

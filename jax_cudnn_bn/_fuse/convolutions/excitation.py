@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import Var, primitives
 
 from jax_cudnn_bn._fuse import draft, matching
-from jax_cudnn_bn._fuse.convolutions import products
+from jax_cudnn_bn._fuse.convolutions import pointwise, products
 from jax_cudnn_bn._fuse.graph import Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.nvidia import Operation
@@ -21,7 +21,7 @@ from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._fuse.views import Path
 
 # An example's weights must be well below its input in size.
-_LEAST_PIXELS_PER_OUTPUT = 4
+_LEAST_PIXELS_PER_OUTPUT = 1.5
 _LEAST_BYTES = 8 << 20
 
 
@@ -57,15 +57,14 @@ def absorb(context: Context, unit: Unit) -> None:
 
 def _is_pointwise(node: Node) -> bool:
     """A gated float16 weight could lose its digits."""
-    params, types = node.eqn.params, [*map(type_of, (*node.eqn.invars, node.result))]
     if node.eqn.primitive is primitives.dot_general_p:
-        is_plain = types[1].ndim == 2 and not any(params["dimension_numbers"][1])
+        is_dense = type_of(node.eqn.invars[1]).ndim == 2 and not any(
+            node.eqn.params["dimension_numbers"][1]
+        )
+        is_taken = is_dense and pointwise.is_plain(node)
     else:
-        is_plain = products.is_product(node) and all(n == 1 for n in params["window_strides"])
-    x, weights, result = types
-    is_whole = not any(x.sharding.spec[1:]) and not any(weights.sharding.spec)
-    dtypes = {x.dtype, weights.dtype, result.dtype}
-    return is_plain and is_whole and len(dtypes) == 1 and x.dtype in (jnp.bfloat16, jnp.float32)
+        is_taken = pointwise.is_convolution(node)
+    return is_taken and type_of(node.result).dtype in (jnp.bfloat16, jnp.float32)
 
 
 def _pays(context: Context, layer: Node, gate_size: Any) -> bool:
@@ -74,6 +73,7 @@ def _pays(context: Context, layer: Node, gate_size: Any) -> bool:
         return False
     if context.scope.ignores_sizes or not result.size:
         return gate_size < type_of(x).size
+    # With c inputs and k outputs, the weights have c k elements, and the result k / c times x's.
     outputs = math.isqrt(type_of(layer.eqn.invars[1]).size * result.size // type_of(x).size)
     is_large = context.scope.size_of(x) * result.dtype.itemsize >= _LEAST_BYTES
     return is_large and type_of(x).size >= _LEAST_PIXELS_PER_OUTPUT * outputs * gate_size
@@ -96,13 +96,7 @@ def by_gated_weights(layer: Operation, y: jax.Array, gate: jax.Array, weights: j
     of_gated = "".join(letter for letter in of_gate if letter not in of_weights) + of_weights
     gate = lax.squeeze(gate, constant)
     gated = _along(gate, of_gate, of_gated) * _along(weights, of_weights, of_gated)
-    return jnp.einsum(
-        f"{of_y},{of_gated}->{of_result}",
-        y,
-        gated.astype(y.dtype),
-        precision=layer.params["precision"],
-        preferred_element_type=y.dtype,
-    )
+    return pointwise.multiplied(layer, y, gated.astype(y.dtype), (of_y, of_gated, of_result))
 
 
 def _along(array: jax.Array, own: str, wanted: str) -> jax.Array:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Var
 
 from jax_cudnn_bn._fuse import matching, nvidia
-from jax_cudnn_bn._fuse.convolutions import folded, products, stem
+from jax_cudnn_bn._fuse.convolutions import folded, pointwise, products, stem
 from jax_cudnn_bn._fuse.graph import Atom, Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.patterns import activation, max_pool
@@ -63,6 +63,8 @@ def absorb(context: Context, unit: Unit) -> str | None:
         problem.norm.activation is None or problem.norm.activation.name == "relu"
     )
     is_large = not isinstance(size, int) or size * problem.dtype.itemsize >= _LEAST_EPILOGUE_BYTES
+    if not (faster or (is_last and is_large)) and (faster := pointwise.form(context, node)):
+        unit.notes.append(pointwise.NOTE)
     product = functools.partial(folded.rounding_weights, faster or nvidia.Operation.of(node), side)
     windows = pool.windows if pool else None
     both = folded.Folded(problem, product, path, weight_axis, windows, is_last and is_large)

@@ -80,7 +80,11 @@ class Layers:
             else:
                 self._absorb(layer, units[pending[-1]])
         for unit in units.values():
-            if "depthwise" in unit.before and unit.primitive is stages.inference and not unit.is_carried:
+            if (
+                "depthwise" in unit.before
+                and unit.primitive is stages.inference
+                and not unit.is_carried
+            ):
                 _stream(self._context, unit)
 
     def _tried(self, convolution: Convolution) -> _Layer | str:
@@ -98,7 +102,9 @@ class Layers:
         if (layer := self._by_result.get(path.start)) is None:
             return None
         labels = (layer.convolution.path + path).labels
-        is_aligned = [labels[a] for a in unit.problem.stats_axes] == [layer.convolution.channel_axis]
+        is_aligned = [labels[a] for a in unit.problem.stats_axes] == [
+            layer.convolution.channel_axis
+        ]
         return (layer, path) if is_aligned else None
 
     def _may_load(self, unit: Unit, layer: _Layer) -> bool:
@@ -131,7 +137,9 @@ class Layers:
         carrier.tail = convolution.path
         carrier.taken += convolution.path.nodes
         carrier.operands |= convolution.operands
-        carrier.problem = carrier.problem.replace(layer=convolution.record).with_settings(forward_mode=True)
+        carrier.problem = carrier.problem.replace(layer=convolution.record).with_settings(
+            forward_mode=True
+        )
         carrier.absorbed.append("depthwise")
         carrier.reason = None
         if after and link and after.norm.frozen:
@@ -161,7 +169,9 @@ def _without_norm(context: Context, convolution: Convolution) -> Unit:
     full = functools.partial(jnp.full, problem.stats_shape, dtype=problem.stats_dtype)
     operands = {name: Operand((), functools.partial(full, n)) for name, n in _VECTORS.items()}
     operands, run = {"x": Operand((x,))} | operands, functools.partial(bind, stages.inference)
-    return Unit(convolution.node.eqn, stages.inference, problem, operands, None, Path.at(x), {}, run)
+    return Unit(
+        convolution.node.eqn, stages.inference, problem, operands, None, Path.at(x), {}, run
+    )
 
 
 def _measure(graph: Graph, carrier: Unit, unit: Unit) -> None:
@@ -190,7 +200,9 @@ def _measure(graph: Graph, carrier: Unit, unit: Unit) -> None:
 def _statistic_of(carrier: Unit) -> Any:
     y, replicas = type_of(carrier.y), carrier.norm.replicas
     sharding = y.sharding.update(spec=jax.P(None))
-    aval = jax.core.ShapedArray(carrier.problem.stats_shape, np.dtype(np.float32), sharding=sharding)
+    aval = jax.core.ShapedArray(
+        carrier.problem.stats_shape, np.dtype(np.float32), sharding=sharding
+    )
     shared = () if replicas.groups else replicas.names
     return _compat.with_varying_axes(aval, _compat.varying_axes(y).difference(shared))
 
@@ -203,10 +215,16 @@ def _finish(carrier: Unit, unit: Unit, link: Path) -> None:
     """The carrier applies the unit's frozen norm, and defines its y."""
     own, theirs, layer = carrier.operands, unit.operands, carrier.problem.layer
     inverse_deviation = functools.partial(norm.inverse_deviation, unit.problem)
-    centre = theirs["mean"].combined(jnp.subtract, own["shift"]) if "shift" in own else theirs["mean"]
-    gain = theirs["scale"].combined(lambda scale, var: scale * inverse_deviation(var), theirs["var"])
+    centre = (
+        theirs["mean"].combined(jnp.subtract, own["shift"]) if "shift" in own else theirs["mean"]
+    )
+    gain = theirs["scale"].combined(
+        lambda scale, var: scale * inverse_deviation(var), theirs["var"]
+    )
     own |= {"gain": gain, "centre": centre, "shift": theirs["bias"]}
-    layer = dataclasses.replace(layer, finishes=True, is_centred=True, activation=unit.norm.activation)  # type: ignore[type-var]
+    layer = dataclasses.replace(
+        layer, finishes=True, is_centred=True, activation=unit.norm.activation
+    )  # type: ignore[type-var]
     carrier.problem = carrier.problem.replace(layer=layer)
     carrier.tail += link + unit.tail
     unit.is_carried, unit.reason = True, None

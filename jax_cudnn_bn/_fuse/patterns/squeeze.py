@@ -31,7 +31,9 @@ def absorb(context: Context, unit: Unit) -> None:
         labels, summed = (unit.tail + path).labels, total.eqn.params["axes"]
         kept = [axis for index, axis in enumerate(labels) if index not in summed]
         examples = len(kept) - 1
-        is_narrowed = any(type_of(n.result).dtype != np.float32 for n in filter(views.is_cast, path.nodes))
+        is_narrowed = any(
+            type_of(n.result).dtype != np.float32 for n in filter(views.is_cast, path.nodes)
+        )
         if (
             context.is_free(total)
             and not is_narrowed

@@ -170,6 +170,29 @@ def test_a_separable_convolution_has_no_norm_after_it():
     assert depthwise_calls(compare_fused(xception, *args, tolerance=1e-4).launches) == BOTH
 
 
+@pytest.mark.parametrize("layouts", [LAYOUTS, ("NCHW", "OIHW", "NHWC")])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_pointwise_convolutions_beside_it_become_products(monkeypatch, is_frozen, layouts):
+    def function(x, parameters, weights):
+        h = unit(x, parameters, is_frozen=is_frozen).transpose(list(map("NHWC".index, layouts[0])))
+        weights = weights.transpose(list(map("HWIO".index, layouts[1])))
+        return lax.conv_general_dilated(h, weights, (1, 1), "SAME", None, None, layouts)
+
+    args = X, PARAMETERS, normal(4, (1, 1, 8, 16))
+    for disable, stays in [((), False), ("product", True)]:
+        fused = bn.fuse(function, disable=disable)
+        assert (
+            "1x1x8x16" in _convolutions(fused, *args) or "16x8x1x1" in _convolutions(fused, *args)
+        ) == stays
+    harness.take_cuda_branches(monkeypatch)
+    compare_fused(function, *args, tolerance=1e-4)
+
+
+def _convolutions(function, *args):
+    lines = harness.lowered_for_cuda(function, *args).splitlines()
+    return "".join(line for line in lines if "stablehlo.convolution" in line)
+
+
 def test_a_chain_of_layers_shares_its_norms():
     def chain(x, parameters):
         for _ in range(3):

@@ -126,7 +126,9 @@ def test_other_arrangements(as_on_a_gpu, options, dtype, expected):
     compare_fused(function, x, PARAMETERS, tolerance=1e-4 if dtype == np.float32 else 2**-6)
 
 
-@pytest.mark.parametrize(("shape", "pays"), [((128, 64, 64), True), ((2, 64, 64), False), ((2**15, 4, 4), False)])
+@pytest.mark.parametrize(
+    ("shape", "pays"), [((128, 64, 64), True), ((2, 64, 64), False), ((2**15, 4, 4), False)]
+)
 def test_the_gate_moves_only_where_the_weights_stay_small(shape, pays):
     x = jax.ShapeDtypeStruct((*shape, 8), np.float32)
     assert described(block, x, PARAMETERS) == (True, pays)
@@ -147,9 +149,16 @@ class Bottleneck(nn.Module):
 
 
 @pytest.mark.extension
-@pytest.mark.parametrize("squeezes", [False, True])
-@pytest.mark.parametrize(("kind", "writes"), [("training", (0, 1)), ("frozen", (1, 2))])
-def test_beside_our_kernels_only_products_write_a_bottlenecks_wide_tensors(kind, writes, squeezes):
+@pytest.mark.parametrize(
+    ("kind", "squeezes", "writes"),
+    [
+        ("training", False, (0, 1)),
+        ("training", True, (0, 1)),
+        ("frozen", False, (1, 2)),
+        ("frozen", True, (1, 3)),  # Here XLA adds the mean's cotangent in a pass of its own.
+    ],
+)
+def test_beside_our_kernels_little_writes_a_bottlenecks_wide_tensors(kind, writes, squeezes):
     model, x = Bottleneck(kind, squeezes), jax.ShapeDtypeStruct((32, 56, 56, 24), BF16)
     variables = jax.eval_shape(model.init, jax.random.key(0), x)
     apply = bn.fuse(lambda *args: model.apply(*args, mutable=True)[0])
@@ -160,4 +169,5 @@ def test_beside_our_kernels_only_products_write_a_bottlenecks_wide_tensors(kind,
 
     with jax.default_matmul_precision(None):
         programs = Program(apply, variables, x), Program(step, variables, x, x)
+    assert not any('target="__cudnn$conv' in each.text for each in programs if kind == "training")
     assert tuple(sum(each.others(6 * x.size).values()) for each in programs) == writes

@@ -382,6 +382,7 @@ DEPTHWISE = [
     _depthwise_across_channels,
 ]
 
+
 def _excited(s, over=(1, 2), combine=jnp.multiply, shares=False):
     gate = jax.nn.sigmoid(s.h.mean(over, keepdims=True) @ _weights(s))
     return s.to(h := combine(s.h, gate), *[h] * shares)

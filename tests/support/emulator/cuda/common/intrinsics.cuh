@@ -189,6 +189,21 @@ inline void MultiplyAddTensorFloats(const uint32_t (&a)[4], uint32_t b0, uint32_
   });
 }
 
+template <float (*kChoose)(float, float)>
+uint32_t OfHalves(uint32_t a, uint32_t b) {
+  return RoundToHalfPair(kChoose(FloatFromHalfBits(a), FloatFromHalfBits(b)),
+                         kChoose(FloatFromHalfBits(a >> 16), FloatFromHalfBits(b >> 16)));
+}
+template <float (*kChoose)(float, float)>
+uint32_t OfBFloat16s(uint32_t a, uint32_t b) {
+  return RoundToBFloat16Pair(kChoose(FloatFromBits(a << 16), FloatFromBits(b << 16)),
+                             kChoose(FloatFromBits(a >> 16 << 16), FloatFromBits(b >> 16 << 16)));
+}
+inline constexpr auto LargerHalves = OfHalves<Larger>;
+inline constexpr auto SmallerHalves = OfHalves<Smaller>;
+inline constexpr auto LargerBFloat16s = OfBFloat16s<Larger>;
+inline constexpr auto SmallerBFloat16s = OfBFloat16s<Smaller>;
+
 inline uint32_t HalvesExceed(uint32_t a, uint32_t b) {
   return (FloatFromHalfBits(a) > FloatFromHalfBits(b) ? 0xffffu : 0) |
          (FloatFromHalfBits(a >> 16) > FloatFromHalfBits(b >> 16) ? 0xffff0000u : 0);
