@@ -33,8 +33,9 @@ nb::dict Stages(XLA_FFI_Handler* execute, XLA_FFI_Handler* initialize) {
 
 nb::dict Targets() {
   nb::dict targets;
-  for (const auto& table : {bn::ffi::CudaHandlers(), bn::ffi::LinearHandlers(),
-                            bn::ffi::PoolHandlers(), bn::ffi::DepthwiseHandlers(), bn::ffi::StreamingHandlers(), bn::ffi::CudnnHandlers()}) {
+  for (const auto& table :
+       {bn::ffi::CudaHandlers(), bn::ffi::LinearHandlers(), bn::ffi::PoolHandlers(),
+        bn::ffi::DepthwiseHandlers(), bn::ffi::StreamingHandlers(), bn::ffi::CudnnHandlers()}) {
     for (const bn::ffi::Target& target : table) {
       targets[target.name] = Stages(target.execute, target.initialize);
       if (!target.uncaptured) continue;

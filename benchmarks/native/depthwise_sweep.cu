@@ -48,9 +48,8 @@ int Sweep(const std::string& line, const depthwise::Problem& problem, Pass pass,
     faults += !matches;
     const auto [slice, rows, strips, down, stages] = plan.tiling;
     std::printf("%s,%d,%lld,%d,%d,%d,%d,%d,%d,%d,%.2f,%.2f\n", line.c_str(),
-                pass == Pass::kBackward, static_cast<long long>(bytes), slice, rows, strips,
-                down, stages, plan.resident, matches,
-                EstimatedMicroseconds(problem, pass, device, plan),
+                pass == Pass::kBackward, static_cast<long long>(bytes), slice, rows, strips, down,
+                stages, plan.resident, matches, EstimatedMicroseconds(problem, pass, device, plan),
                 Microseconds(instances, plan, stream));
   }
   return faults;

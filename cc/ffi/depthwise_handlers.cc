@@ -21,8 +21,12 @@ constexpr auto kOperand = CudaCall::kOperand;
 constexpr auto kResult = CudaCall::kResult;
 
 depthwise::Axis CheckedAxis(int64_t length, int64_t outputs, const int32_t* window) {
-  const depthwise::Axis axis{static_cast<int>(length), static_cast<int>(outputs), window[0],
-                             window[1], window[2], window[3]};
+  const depthwise::Axis axis{static_cast<int>(length),
+                             static_cast<int>(outputs),
+                             window[0],
+                             window[1],
+                             window[2],
+                             window[3]};
   if (axis.size < 1 || axis.size > depthwise::kLongestLine || axis.stride < 1 || axis.stride > 2 ||
       axis.dilation < 1 || axis.dilation > (axis.stride > 1 ? 1 : depthwise::kMostDilation)) {
     Reject("no kernel takes a window of ", axis.size, " at a stride of ", axis.stride,
@@ -63,7 +67,8 @@ void TakeLayer(CudaCall& call, Window window, Problem& problem, Buffers& buffers
   const int64_t channels = call.x_dimensions()[3];
   if (window.size() != 8) Reject("window must have 8 values, got ", window.size());
   if (channels % 8 != 0 || channels > depthwise::kMostChannels) {
-    Reject("the channels must be a multiple of 8, up to ", depthwise::kMostChannels, "; got ", channels);
+    Reject("the channels must be a multiple of 8, up to ", depthwise::kMostChannels, "; got ",
+           channels);
   }
   problem.channels = static_cast<int>(channels);
   problem.type = call.type();
@@ -79,7 +84,8 @@ void TakeLayer(CudaCall& call, Window window, Problem& problem, Buffers& buffers
     buffers.gain = call.Floats(kOperand, "gain", channels);
     buffers.shift = call.Floats(kOperand, "shift", channels);
   }
-  if ((problem.activation.index && !problem.normalises) || (problem.finish.index && !problem.finishes)) {
+  if ((problem.activation.index && !problem.normalises) ||
+      (problem.finish.index && !problem.finishes)) {
     Reject("an activation needs the norm or the finish that it follows");
   }
   problem.measures = call.TakeOptional("moments");
@@ -140,13 +146,14 @@ xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
 
 template <Pass kPass>
 XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
-  static const auto* const handler = BindCudaCall()
-                                         .Attr<float>("parameter")
-                                         .Attr<std::string_view>("finish")
-                                         .Attr<float>("finish_parameter")
-                                         .Attr<Window>("window")
-                                         .To(Execute<kPass>, {xla::ffi::Traits::kCmdBufferCompatible})
-                                         .release();
+  static const auto* const handler =
+      BindCudaCall()
+          .Attr<float>("parameter")
+          .Attr<std::string_view>("finish")
+          .Attr<float>("finish_parameter")
+          .Attr<Window>("window")
+          .To(Execute<kPass>, {xla::ffi::Traits::kCmdBufferCompatible})
+          .release();
   return handler->Call(frame);
 }
 

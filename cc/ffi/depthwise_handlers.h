@@ -8,10 +8,10 @@
 //   backward  x, taps, [norm], [finish], dy, [y], [moments: y_mean, dy_sum, dy_squares]
 //               -> dx, dtaps, [dscale, dbias], [dshift], workspace
 //
-// Backward has y if it has moments, or if the finish has an activation, which must be relu or relu6.
-// cuda/depthwise/problem.h says what each buffer means. The attributes are those of version 2 in
-// cuda_handlers.h, `finish` and `finish_parameter` for the second activation, and `window`: the
-// int32 size, stride, dilation and front padding of the rows, and then those of the columns.
+// Backward has y if it has moments, or if the finish has an activation, which must be relu or
+// relu6. cuda/depthwise/problem.h says what each buffer means. The attributes are those of version
+// 2 in cuda_handlers.h, `finish` and `finish_parameter` for the second activation, and `window`:
+// the int32 size, stride, dilation and front padding of the rows, and then those of the columns.
 #pragma once
 
 #include <vector>

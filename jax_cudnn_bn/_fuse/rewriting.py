@@ -69,11 +69,9 @@ _BY_READERS: Patterns = (
     ("input activation", input_activation.absorb),
     ("concatenation", concatenation.repeat_for_backward),
 )
+_LISTED = (name for name, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS))
 NAMES = tuple(
-    dict.fromkeys(
-        ["stock", *(n for n, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS))]
-        + ["depthwise", "squeeze", "product", "fold", "updates"]
-    )
+    dict.fromkeys(["stock", *_LISTED, "depthwise", "squeeze", "product", "fold", "updates"])
 )
 
 _NORMS = tuple(stages.PAIRS)

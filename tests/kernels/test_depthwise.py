@@ -202,8 +202,8 @@ def test_the_same_input_gives_the_same_bits():
 @pytest.mark.parametrize("kind", ["training", "frozen"])
 def test_every_way_to_cut_a_layer_into_tiles(host_kernels, kind):
     used = set()
-    for shape, processors in [((2, 40, 70, 8), 1), ((20, 4, 8, 136), 60)]:
-        with emulator.device(multiprocessors=processors) as launches:
+    for shape, processors, kib in [((2, 40, 70, 8), 1, 20), ((20, 4, 8, 136), 60, 99)]:
+        with emulator.device(multiprocessors=processors, shared_bytes=kib << 10) as launches:
             check(Block(kind, kind, dtype=F16, use_bias=True), shape)
             used = used.union(*(words for words in launches() if "depthwise" in words))
     assert used >= {"slices", "bands", "columns", "turns", "many_parts", "stages=1", "stages=2"}

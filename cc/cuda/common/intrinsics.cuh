@@ -291,10 +291,10 @@ BN_DEVICE uint32_t BFloat16sExceed(uint32_t a, uint32_t b) {
 }
 
 // Each half of a word, as `Larger` and `Smaller` would.
-#define BN_PAIRWISE(name, instruction)                                     \
-  BN_DEVICE uint32_t name(uint32_t a, uint32_t b) {                        \
-    asm(instruction " %0, %0, %1;" : "+r"(a) : "r"(b));                    \
-    return a;                                                              \
+#define BN_PAIRWISE(name, instruction)                  \
+  BN_DEVICE uint32_t name(uint32_t a, uint32_t b) {     \
+    asm(instruction " %0, %0, %1;" : "+r"(a) : "r"(b)); \
+    return a;                                           \
   }
 BN_PAIRWISE(LargerHalves, "max.NaN.f16x2")
 BN_PAIRWISE(SmallerHalves, "min.NaN.f16x2")

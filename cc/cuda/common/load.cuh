@@ -70,7 +70,8 @@ struct LoadSide {
   BN_DEVICE Packet ActivatedPacket(const Lanes<Type>& z) const {
     Packet packet;
     Activations::With(activator.index, activator.parameter, [&](auto f) BN_INLINE {
-      Unrolled<4>([&](int i) { packet.words[i] = ActivatedWord<Type>(f, &z[i * kLanesOf<Type> / 4]); });
+      Unrolled<4>(
+          [&](int i) { packet.words[i] = ActivatedWord<Type>(f, &z[i * kLanesOf<Type> / 4]); });
     });
     return packet;
   }
@@ -104,7 +105,8 @@ struct LoadSide {
 
 // Runs a copy of `body(norm)` that is compiled for the activation.
 template <typename Type, typename Body>
-BN_DEVICE void WithNorm(const Activation& activation, const Lanes<Type, Affine>& affine, Body body) {
+BN_DEVICE void WithNorm(const Activation& activation, const Lanes<Type, Affine>& affine,
+                        Body body) {
   AllActivations::With(activation.index, activation.parameter, [&](auto functor) BN_INLINE {
     using One = Known<decltype(functor)>;
     body(LoadSide<Type, typename One::Activations>(One::Get(), functor.parameter, affine));

@@ -45,9 +45,10 @@ BN_DEVICE void ForEachTotal(const Workspace& workspace, int parts, int entries, 
       [&](int part) { return left[int64_t{part} * entries + entry]; }, Summary{});
   SyncBlock();
   if (ThreadIndex() >= width || entry >= entries) return;
-  store(entry, MergeEvery<kTotalLoads>(
-                   1, 1, sharers, [&](int sharer) { return shares[sharer * width + ThreadIndex()]; },
-                   shares[ThreadIndex()]));
+  store(entry,
+        MergeEvery<kTotalLoads>(
+            1, 1, sharers, [&](int sharer) { return shares[sharer * width + ThreadIndex()]; },
+            shares[ThreadIndex()]));
 }
 
 }  // namespace bn::cuda

@@ -18,8 +18,8 @@ using Sums = Word<Type>[Window::kTaps + kOtherSums];
 
 // For the strip in row `phase` of a stride. `g` is the cotangent of the window that starts there.
 template <typename Type, typename Window>
-BN_DEVICE void Correlate(const Parameters& p, const Block<Type, Window>& block, const char* g, int phase,
-                         Strip<Type>& h, Strip<Type>& dh, Sums<Type, Window>& sums) {
+BN_DEVICE void Correlate(const Parameters& p, const Block<Type, Window>& block, const char* g,
+                         int phase, Strip<Type>& h, Strip<Type>& dh, Sums<Type, Window>& sums) {
   constexpr int kStride = Window::kStride;
   constexpr int kHalo = (Window::kColumns - 1) / kStride;
   const Word<Type>* const taps = block.taps();
@@ -57,13 +57,15 @@ BN_DEVICE void Differentiate(const Parameters& p, const Block<Type, Window>& blo
   const Problem& problem = p.problem;
   const auto load = [&](Strip<Type>& strip) BN_INLINE {
     Unrolled<kStrip>([&](int column) {
-      Type::Widen(*reinterpret_cast<const uint32_t*>(x + column * Window::kChunkBytes), strip[column]);
+      Type::Widen(*reinterpret_cast<const uint32_t*>(x + column * Window::kChunkBytes),
+                  strip[column]);
     });
   };
   const auto norm_of_word = [&]() BN_INLINE {
     Lanes<Type, Affine> affine;
     ForEachLane<Type>([&](int lane) {
-      affine[lane] = block.template InTable<Affine>(p.cuts.affines, block.word * kLanes + lane % kLanes);
+      affine[lane] =
+          block.template InTable<Affine>(p.cuts.affines, block.word * kLanes + lane % kLanes);
     });
     return affine;
   };
@@ -77,7 +79,8 @@ BN_DEVICE void Differentiate(const Parameters& p, const Block<Type, Window>& blo
   load(h);
   if (problem.normalises) {
     WithNorm(problem.activation, norm_of_word(), [&](const auto& norm) BN_INLINE {
-      Unrolled<kPackets>([&](int i) BN_INLINE { h.packets[i] = norm.Activated(norm.Normalised(h.packets[i])); });
+      Unrolled<kPackets>(
+          [&](int i) BN_INLINE { h.packets[i] = norm.Activated(norm.Normalised(h.packets[i])); });
     });
     clear_padding(h);
   }
@@ -183,7 +186,8 @@ void DepthwiseBackward(BN_PARAMETER Parameters p) {
   };
   const Share of_y = block.ShareOf(cuts.windows);
   const Share of_x = block.ShareOf(cuts.own);
-  auto& shift_sums = reinterpret_cast<Lanes<Type>*>(SharedMemory() + cuts.shift_sums)[ThreadIndex()];
+  auto& shift_sums =
+      reinterpret_cast<Lanes<Type>*>(SharedMemory() + cuts.shift_sums)[ThreadIndex()];
 
   const auto prepare = [&]() BN_INLINE {
     block.Prepare();
@@ -205,13 +209,14 @@ void DepthwiseBackward(BN_PARAMETER Parameters p) {
 
   const auto complete = [&](const Point& corner, char* stage) BN_INLINE {
     const auto change = [&](auto body) BN_INLINE {
-      block.ForEachPacket(cuts.windows, of_y, first_y(corner), y, [&](int offset, int row, bool inside) BN_INLINE {
-        if (!inside) return;
-        Packet& packet = *reinterpret_cast<Packet*>(stage + offset);
-        Lanes<Type> g = Widen<Type>(packet);
-        body(g, *reinterpret_cast<const Packet*>(SharedMemory() + cuts.y + offset), row);
-        packet = Narrow(g);
-      });
+      block.ForEachPacket(
+          cuts.windows, of_y, first_y(corner), y, [&](int offset, int row, bool inside) BN_INLINE {
+            if (!inside) return;
+            Packet& packet = *reinterpret_cast<Packet*>(stage + offset);
+            Lanes<Type> g = Widen<Type>(packet);
+            body(g, *reinterpret_cast<const Packet*>(SharedMemory() + cuts.y + offset), row);
+            packet = Narrow(g);
+          });
     };
     if (problem.measures) {
       const auto through = block.template OfPacket<ThroughMoments>(cuts.corrections);
@@ -240,15 +245,18 @@ void DepthwiseBackward(BN_PARAMETER Parameters p) {
     const Point origin = first_x(corner);
     const int column = origin.column + block.strip * kStrip * columns.dilation;
     const uint32_t inside = block.Inside(column, columns.length);
-    const char* const own = stage + cuts.windows.bytes + block.InRegion(cuts.own, 0, block.strip * kStrip);
-    const char* const g = stage + block.InRegion(cuts.windows, kRowHalo, block.strip * (kStrip / kStride) + halo);
+    const char* const own =
+        stage + cuts.windows.bytes + block.InRegion(cuts.own, 0, block.strip * kStrip);
+    const char* const g =
+        stage + block.InRegion(cuts.windows, kRowHalo, block.strip * (kStrip / kStride) + halo);
     block.ForEachStrip([&](int place) BN_INLINE {
       Unrolled<kRowStride>([&](int phase) BN_INLINE {
         const int row = place * kRowStride + phase;
         const Point first{origin.image, origin.row + row * rows.dilation, column};
         if (!IsWithin(first.row, rows.length) || inside == 0) return;
-        Differentiate<Type, Window>(p, block, own + row * cuts.own.row_bytes, g + place * cuts.windows.row_bytes,
-                                    phase, inside, block.InTensor(p.buffers.dx, x, first), sums);
+        Differentiate<Type, Window>(p, block, own + row * cuts.own.row_bytes,
+                                    g + place * cuts.windows.row_bytes, phase, inside,
+                                    block.InTensor(p.buffers.dx, x, first), sums);
       });
     });
   };
@@ -264,16 +272,18 @@ BN_HOST_DEVICE int SumCount(const Problem& problem) {
 
 BN_KERNEL(kTotalThreads) void DepthwiseSums(BN_PARAMETER Parameters p) {
   const Problem& problem = p.problem;
-  ForEachTotal<Total>(p.buffers.workspace, p.cuts.parts, SumCount(problem), [&](int entry, Total total) {
-    const int sum = entry / problem.channels - problem.taps();
-    const int channel = entry % problem.channels;
-    if (sum < 0) p.buffers.dtaps[entry] = total.value;
-    if (sum == kShiftSum && problem.finishes) p.buffers.dshift[channel] = total.value;
-    if (sum == kBiasSum && problem.normalises) p.buffers.dbias[channel] = total.value;
-    if (sum == kScaleSum && problem.normalises) {
-      p.buffers.dscale[channel] = total.value * InverseDeviation(p.buffers.var[channel], problem.epsilon);
-    }
-  });
+  ForEachTotal<Total>(
+      p.buffers.workspace, p.cuts.parts, SumCount(problem), [&](int entry, Total total) {
+        const int sum = entry / problem.channels - problem.taps();
+        const int channel = entry % problem.channels;
+        if (sum < 0) p.buffers.dtaps[entry] = total.value;
+        if (sum == kShiftSum && problem.finishes) p.buffers.dshift[channel] = total.value;
+        if (sum == kBiasSum && problem.normalises) p.buffers.dbias[channel] = total.value;
+        if (sum == kScaleSum && problem.normalises) {
+          p.buffers.dscale[channel] =
+              total.value * InverseDeviation(p.buffers.var[channel], problem.epsilon);
+        }
+      });
 }
 
 constexpr auto kKernelOf = [](auto type, auto window) -> Kernel {

@@ -20,18 +20,20 @@ struct Fit {
   double tile, start;
   // With so many warps, computing and staging run at half their best rates.
   double computing_warps, staging_warps;
-  double idle;       // How much of the time of a strip that a team lacks is lost anyway.
-  double imbalance;  // How much of that of a warp that a scheduler lacks.
-  double slowdown;   // Of the memory, below its nominal rate.
-  double gap_bytes;  // What each piece of a row costs beyond its own bytes,
+  double idle;         // How much of the time of a strip that a team lacks is lost anyway.
+  double imbalance;    // How much of that of a warp that a scheduler lacks.
+  double slowdown;     // Of the memory, below its nominal rate.
+  double gap_bytes;    // What each piece of a row costs beyond its own bytes,
   double cut_sectors;  // and the share that is lost if pieces end inside sectors.
   // With one stage: microseconds for each tile, and the share of the overlap that is lost.
   double wait, exposure;
   double per_sum;  // Microseconds for each float that a block leaves in the workspace.
 };
 
-constexpr Fit kForward{4, 83, 36, 6.5, 24, 100, 620, 2.5, 19, 0.49, 0.4, 0.94, 10, 0.55, 0.24, 0.33, 6.6e-6};
-constexpr Fit kBackward{1.2, 68, 130, 1.8, 57, 160, 270, 5.5, 12, 0.61, 0.3, 0.93, 22, 0.47, 0.15, 0.28, 4.7e-6};
+constexpr Fit kForward{4,    83,  36,   6.5, 24,   100,  620,  2.5,   19,
+                       0.49, 0.4, 0.94, 10,  0.55, 0.24, 0.33, 6.6e-6};
+constexpr Fit kBackward{1.2,  68,  130,  1.8, 57,   160,  270,  5.5,   12,
+                        0.61, 0.3, 0.93, 22,  0.47, 0.15, 0.28, 4.7e-6};
 
 double CostOf(const Activation& activation) { return activation.index ? activation.cost : 0; }
 
@@ -40,7 +42,8 @@ double StripInstructions(const Problem& problem, Pass pass, const Fit& fit) {
   const Axis& columns = problem.columns;
   const int height = StripHeight(pass, rows.size, rows.stride);
   double products = kStrip * height * problem.taps();
-  double reads = ((height - 1) * rows.stride + rows.size) * ((kStrip - 1) * columns.stride + columns.size);
+  double reads =
+      ((height - 1) * rows.stride + rows.size) * ((kStrip - 1) * columns.stride + columns.size);
   if (pass == Pass::kBackward) {
     products *= 2.0 / (rows.stride * columns.stride);
     reads = rows.size * (kStrip - 1.0 + columns.size) / columns.stride;
@@ -55,7 +58,8 @@ double TileInstructions(const Problem& problem, Pass pass, const Plan& plan, con
                         int blocks) {
   const int computing = CeilDiv(plan.teams * plan.words.value(), kWarpThreads);
   const int busy = blocks * computing;
-  const double share = 1.0 * plan.strip_rows * plan.rows.phases.value() / plan.rows.tiles.value() / plan.tiling.down;
+  const double share =
+      1.0 * plan.strip_rows * plan.rows.phases.value() / plan.rows.tiles.value() / plan.tiling.down;
   const double strips = share + fit.idle * (CeilDiv(plan.tiling.rows, plan.tiling.down) - share);
   const double lacking = 1.0 * CeilDiv(busy, kSchedulers) * kSchedulers / busy - 1;
   const double compute = computing * strips * StripInstructions(problem, pass, fit) *
@@ -79,7 +83,8 @@ double BytesMoved(const Problem& problem, Pass pass, const Plan& plan, const Fit
       (1.0 + (is_backward && problem.needs_y())) * problem.rows.outputs * problem.columns.outputs;
   const int row_bytes = problem.channels * problem.element_bytes();
   const int slice_bytes = plan.tiling.slice * problem.element_bytes();
-  const double loss = fit.gap_bytes / slice_bytes + fit.cut_sectors * ((row_bytes | slice_bytes) % 32 != 0);
+  const double loss =
+      fit.gap_bytes / slice_bytes + fit.cut_sectors * ((row_bytes | slice_bytes) % 32 != 0);
   return problem.images * pixels * row_bytes * (plan.slices.value() > 1 ? 1 + loss : 1);
 }
 
@@ -94,7 +99,8 @@ double EstimatedMicroseconds(const Problem& problem, Pass pass, const DeviceLimi
   const double instructions = turns * TileInstructions(problem, pass, plan, fit, together) +
                               plan.threads / kWarpThreads * fit.start;
   const double issue = blocks * instructions / kInstructionsPerMicrosecond;
-  const double memory = fit.slowdown * BytesMoved(problem, pass, plan, fit) / device.bytes_per_microsecond;
+  const double memory =
+      fit.slowdown * BytesMoved(problem, pass, plan, fit) / device.bytes_per_microsecond;
   const double waiting = turns * CeilDiv(blocks, plan.resident) * fit.wait +
                          fit.exposure * std::min(issue, memory) / together;
   return std::cbrt(std::pow(issue, 3) + std::pow(memory, 3)) + (plan.tiling.stages == 1) * waiting +

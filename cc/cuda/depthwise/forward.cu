@@ -37,7 +37,8 @@ BN_DEVICE void Convolve(const Parameters& p, const Block<Type, Window>& block, c
 
 // Only the first lane counts, until `Recentre`.
 template <typename Type>
-BN_DEVICE void Measure(const uint32_t (&words)[kStrip], uint32_t inside, Moments (&moments)[kWordLanes<Type>]) {
+BN_DEVICE void Measure(const uint32_t (&words)[kStrip], uint32_t inside,
+                       Moments (&moments)[kWordLanes<Type>]) {
   Strip<Type> y;
   Unrolled<kStrip>([&](int column) { Type::Widen(words[column], y[column]); });
   if (moments[0].count == 0) {
@@ -69,13 +70,15 @@ BN_DEVICE void HandInMoments(const Parameters& p, const Block<Type, Window>& blo
   const int slice = p.cuts.tiling.slice;
   auto* const teams = reinterpret_cast<Moments*>(SharedMemory() + p.cuts.y);
   Unrolled<kWordLanes<Type>>([&](int lane) {
-    if (block.computes()) teams[block.team * slice + block.word * kWordLanes<Type> + lane] = own[lane];
+    if (block.computes())
+      teams[block.team * slice + block.word * kWordLanes<Type> + lane] = own[lane];
   });
   SyncBlock();
   auto* const part = static_cast<Moments*>(p.buffers.workspace.data) +
                      int64_t{block.part} * p.problem.channels + block.first_channel;
   for (int i = ThreadIndex(); i < block.channels(); i += BlockThreads()) {
-    part[i] = MergeEvery<4>(1, 1, p.cuts.teams, [&](int team) { return teams[team * slice + i]; }, teams[i]);
+    part[i] = MergeEvery<4>(
+        1, 1, p.cuts.teams, [&](int team) { return teams[team * slice + i]; }, teams[i]);
   }
 }
 
@@ -105,10 +108,12 @@ void DepthwiseForward(BN_PARAMETER Parameters p) {
     if (!problem.normalises) return;
     const auto affine = block.template OfPacket<Affine>(p.cuts.affines);
     WithNorm(problem.activation, affine, [&](const auto& norm) BN_INLINE {
-      block.ForEachPacket(windows, share, origin(corner), x, [&](int offset, int, bool inside) BN_INLINE {
-        Packet& packet = *reinterpret_cast<Packet*>(stage + offset);
-        if (inside) packet = norm.ActivatedPacket(norm.Normalised(Widen<Type>(packet)));
-      });
+      block.ForEachPacket(windows, share, origin(corner), x,
+                          [&](int offset, int, bool inside) BN_INLINE {
+                            Packet& packet = *reinterpret_cast<Packet*>(stage + offset);
+                            if (inside)
+                              packet = norm.ActivatedPacket(norm.Normalised(Widen<Type>(packet)));
+                          });
     });
   };
 
@@ -117,14 +122,16 @@ void DepthwiseForward(BN_PARAMETER Parameters p) {
   const auto compute = [&](const Point& corner, const char* stage) BN_INLINE {
     const int column = corner.column + block.strip * kStrip * columns.dilation;
     const uint32_t inside = block.Inside(column, columns.outputs);
-    const char* const h = stage + block.InRegion(windows, 0, block.strip * kStrip * Window::kStride);
+    const char* const h =
+        stage + block.InRegion(windows, 0, block.strip * kStrip * Window::kStride);
     block.ForEachStrip([&](int place) BN_INLINE {
       const int row = place * kHeight;
       const Point first{corner.image, corner.row + row * rows.dilation, column};
       if (first.row >= rows.outputs || inside == 0) return;
       Strip<Type> strips[kHeight];
       Unrolled<kHeight>([&](int i) BN_INLINE {
-        ForEachInStrip<Type>([&](int column, int lane) { strips[i][column][lane] = shift.lanes[lane]; });
+        ForEachInStrip<Type>(
+            [&](int column, int lane) { strips[i][column][lane] = shift.lanes[lane]; });
       });
       Convolve<Type, Window>(p, block, h + row * Window::kRowStride * windows.row_bytes, strips);
       uint32_t words[kHeight][kStrip];
@@ -137,7 +144,8 @@ void DepthwiseForward(BN_PARAMETER Parameters p) {
       Unrolled<kHeight>([&](int i) BN_INLINE {
         const Point start{first.image, first.row + i * rows.dilation, first.column};
         if (i > 0 && start.row >= rows.outputs) return;
-        block.Store(block.InTensor(p.buffers.y, y, start), inside, [&](int column) { return words[i][column]; });
+        block.Store(block.InTensor(p.buffers.y, y, start), inside,
+                    [&](int column) { return words[i][column]; });
         if (problem.measures) Measure<Type>(words[i], inside, moments);
       });
     });
@@ -147,7 +155,8 @@ void DepthwiseForward(BN_PARAMETER Parameters p) {
   const auto prepare = [&]() BN_INLINE {
     block.Prepare();
     Unrolled<kLanes>([&](int lane) {
-      if (problem.finishes && block.computes()) shift.lanes[lane] = p.buffers.shift[block.channel() + lane];
+      if (problem.finishes && block.computes())
+        shift.lanes[lane] = p.buffers.shift[block.channel() + lane];
     });
   };
   block.Run(prepare, fetch, normalise, compute);
@@ -155,11 +164,12 @@ void DepthwiseForward(BN_PARAMETER Parameters p) {
 }
 
 BN_KERNEL(kTotalThreads) void DepthwiseMoments(BN_PARAMETER Parameters p) {
-  ForEachTotal<Moments>(p.buffers.workspace, p.cuts.parts, p.problem.channels, [&](int channel, const Moments& total) {
-    p.buffers.y_mean[channel] = total.Mean();
-    p.buffers.y_var[channel] = total.Variance();
-    p.buffers.y_count[channel] = total.count;
-  });
+  ForEachTotal<Moments>(p.buffers.workspace, p.cuts.parts, p.problem.channels,
+                        [&](int channel, const Moments& total) {
+                          p.buffers.y_mean[channel] = total.Mean();
+                          p.buffers.y_var[channel] = total.Variance();
+                          p.buffers.y_count[channel] = total.count;
+                        });
 }
 
 constexpr auto kKernelOf = [](auto type, auto window) -> Kernel {

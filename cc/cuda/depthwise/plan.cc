@@ -87,8 +87,8 @@ std::optional<Plan> PlanOf(const Problem& problem, Pass pass, const DeviceLimits
   plan.strip_rows = CeilDiv(Results(problem.rows, pass), height);
   plan.rows = CutOf(problem.rows, pass, tiling.rows * height);
   plan.columns = CutOf(problem.columns, pass, tiling.strips * kStrip);
-  const int64_t tiles = int64_t{problem.images} * plan.rows.tiles.value() *
-                        plan.columns.tiles.value();
+  const int64_t tiles =
+      int64_t{problem.images} * plan.rows.tiles.value() * plan.columns.tiles.value();
   plan.tiles = static_cast<int>(tiles);
   const int columns = Staged(problem.columns, pass, plan.columns.extent);
   const int copiers = std::max(columns, plan.columns.extent) * plan.packets.value();
@@ -143,8 +143,8 @@ std::vector<Plan> Candidates(const Problem& problem, Pass pass, const DeviceLimi
   if (workspace_bytes < part_bytes) {
     throw InvalidArgument("the workspace must hold " + std::to_string(part_bytes) + " bytes");
   }
-  const int most_parts =
-      static_cast<int>(std::min(kMostPixels, part_bytes ? workspace_bytes / part_bytes : kMostPixels));
+  const int most_parts = static_cast<int>(
+      std::min(kMostPixels, part_bytes ? workspace_bytes / part_bytes : kMostPixels));
   const int all_rows = CeilDiv(Results(problem.rows, pass), StripHeight(problem, pass));
   const int all_strips = CeilDiv(Results(problem.columns, pass), kStrip);
   std::vector<Plan> plans;
@@ -156,7 +156,8 @@ std::vector<Plan> Candidates(const Problem& problem, Pass pass, const DeviceLimi
           if (down * kMostTurns < rows) continue;
           for (const int stages : {1, 2}) {
             const Tiling tiling{slice, rows, strips, down, stages};
-            if (auto plan = PlanOf(problem, pass, device, tiling, most_parts)) plans.push_back(*plan);
+            if (auto plan = PlanOf(problem, pass, device, tiling, most_parts))
+              plans.push_back(*plan);
           }
         }
       }
@@ -168,13 +169,31 @@ std::vector<Plan> Candidates(const Problem& problem, Pass pass, const DeviceLimi
 Plan Choose(const Problem& problem, Pass pass, int64_t workspace_bytes) {
   const DeviceLimits device = CurrentDevice();
   const auto& [rows, columns] = std::pair(problem.rows, problem.columns);
-  const std::vector<int64_t> key = {
-      device.ordinal, device.multiprocessors, device.shared_bytes, workspace_bytes,
-      static_cast<int>(pass), problem.images, problem.channels, problem.element_bytes(),
-      problem.normalises, problem.activation.index, problem.finishes, problem.finish.index,
-      problem.measures, rows.length, rows.outputs, rows.size, rows.stride, rows.dilation,
-      rows.padding, columns.length, columns.outputs, columns.size, columns.stride,
-      columns.dilation, columns.padding};
+  const std::vector<int64_t> key = {device.ordinal,
+                                    device.multiprocessors,
+                                    device.shared_bytes,
+                                    workspace_bytes,
+                                    static_cast<int>(pass),
+                                    problem.images,
+                                    problem.channels,
+                                    problem.element_bytes(),
+                                    problem.normalises,
+                                    problem.activation.index,
+                                    problem.finishes,
+                                    problem.finish.index,
+                                    problem.measures,
+                                    rows.length,
+                                    rows.outputs,
+                                    rows.size,
+                                    rows.stride,
+                                    rows.dilation,
+                                    rows.padding,
+                                    columns.length,
+                                    columns.outputs,
+                                    columns.size,
+                                    columns.stride,
+                                    columns.dilation,
+                                    columns.padding};
   // The search takes about a millisecond.
   static std::mutex mutex;
   static std::map<std::vector<int64_t>, Plan> known;

@@ -81,7 +81,9 @@ struct Strip {
   static constexpr int kPackets = kStrip / 4;
   Lanes<Type> packets[kPackets];
 
-  BN_DEVICE float* operator[](int column) { return &packets[column / 4][column % 4 * kWordLanes<Type>]; }
+  BN_DEVICE float* operator[](int column) {
+    return &packets[column / 4][column % 4 * kWordLanes<Type>];
+  }
 };
 
 // `body(column, lane)` for each value of a strip.
@@ -130,7 +132,8 @@ class Block {
         packet(KeptInRegister(p.cuts.packets.Remainder(ThreadIndex()))),
         strip(KeptInRegister(p.cuts.down.Quotient(team))),
         p_(p),
-        first_strip_(KeptInRegister(computes() ? p.cuts.down.Remainder(team) : p.cuts.tiling.rows)) {}
+        first_strip_(
+            KeptInRegister(computes() ? p.cuts.down.Remainder(team) : p.cuts.tiling.rows)) {}
 
   // The last slice may have fewer.
   BN_DEVICE int channels() const {
@@ -180,7 +183,8 @@ class Block {
         });
       };
       Word<Type> values[kAtOnce] = {};
-      for_each_tap([&](int i, int tap) { values[i] = load(buffers.taps + tap * problem.channels); });
+      for_each_tap(
+          [&](int i, int tap) { values[i] = load(buffers.taps + tap * problem.channels); });
       const Word<Type> gain = problem.finishes ? load(buffers.gain) : Word<Type>{};
       for_each_tap([&](int i, int tap) {
         Unrolled<kLanes>([&](int lane) {
@@ -204,8 +208,7 @@ class Block {
              cut.phases.Remainder(index);
     };
     const int band = cuts.columns.tiles.Quotient(tile);
-    return {cuts.rows.tiles.Quotient(band),
-            along(cuts.rows, cuts.rows.tiles.Remainder(band)),
+    return {cuts.rows.tiles.Quotient(band), along(cuts.rows, cuts.rows.tiles.Remainder(band)),
             along(cuts.columns, cuts.columns.tiles.Remainder(tile))};
   }
 
@@ -246,9 +249,10 @@ class Block {
     const int row = region.columns.Quotient(pixel);
     const int column = region.columns.Remainder(pixel);
     const bool has_any = row < region.down && packet * kLanesOf<Type> < channels();
-    return {KeptInRegister(has_any ? Offset(region, row, column, packet * kPacketBytes) : region.bytes),
-            KeptInRegister(row * p_.problem.rows.dilation),
-            KeptInRegister(column * p_.problem.columns.dilation)};
+    return {
+        KeptInRegister(has_any ? Offset(region, row, column, packet * kPacketBytes) : region.bytes),
+        KeptInRegister(row * p_.problem.rows.dilation),
+        KeptInRegister(column * p_.problem.columns.dilation)};
   }
 
   // Calls `body(offset, row, inside)` for a share of the region that starts at `origin`: where each
@@ -256,7 +260,8 @@ class Block {
   template <typename Body>
   BN_DEVICE void ForEachPacket(const Region& region, const Share& share, const Point& origin,
                                const Plane& plane, Body body) const {
-    const int rows = IsWithin(origin.column + share.column, plane.used_columns) ? plane.used_rows : 0;
+    const int rows =
+        IsWithin(origin.column + share.column, plane.used_columns) ? plane.used_rows : 0;
     const int end = region.rows * region.row_bytes;
     const int step = region.down * region.row_bytes;
     const int row_step = region.down * p_.problem.rows.dilation;
@@ -271,7 +276,8 @@ class Block {
   BN_DEVICE void Fetch(const Region& region, const Share& share, const Point& origin,
                        const Plane& plane, const void* tensor, char* target) const {
     const char* const top = static_cast<const char*>(tensor) +
-        ByteOf(plane, {origin.image, 0, origin.column + share.column}, first_channel + packet * kLanesOf<Type>);
+                            ByteOf(plane, {origin.image, 0, origin.column + share.column},
+                                   first_channel + packet * kLanesOf<Type>);
     const int row_bytes = plane.columns * p_.problem.channels * kElementBytes;
     ForEachPacket(region, share, origin, plane, [&](int offset, int row, bool inside) BN_INLINE {
       StartPacketCopyOrZeros(target + offset, top, row, row_bytes, inside);

@@ -178,7 +178,8 @@ Kernel ForwardOf(DataType type) {
 }
 
 Kernel BackwardOf(DataType type) {
-  return WithType(type, [](auto element) -> Kernel { return StreamingBackward<decltype(element)>; });
+  return WithType(type,
+                  [](auto element) -> Kernel { return StreamingBackward<decltype(element)>; });
 }
 
 // One wave of blocks, unless there are more groups than that.

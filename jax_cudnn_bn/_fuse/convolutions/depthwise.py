@@ -137,9 +137,9 @@ def _with_pad(graph: Graph, convolution: Convolution) -> Convolution:
     pad = found[1]
     (x, filler), edges = pad.eqn.invars, pad.eqn.params["padding_config"]
     pairs = list(zip(earlier.windows, edges, strict=True))
-    is_border = all(isinstance(n, Integral) and n >= 0 for edge in edges for n in edge) and not any(
-        edge[2] or (any(edge) and not window) for window, edge in pairs
-    )
+    is_border = all(
+        isinstance(n, Integral) and int(n) >= 0 for edge in edges for n in edge
+    ) and not any(edge[2] or (any(edge) and not window) for window, edge in pairs)
     if not isinstance(x, Var) or not is_border or matching.constant(graph, filler) != 0:
         return convolution
     windows = tuple(

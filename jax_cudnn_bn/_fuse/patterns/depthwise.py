@@ -232,7 +232,7 @@ def _finish(carrier: Unit, unit: Unit, link: Path) -> None:
 
 
 def _stream(context: Context, unit: Unit) -> None:
-    """For a norm that is left to apply a layer's moments. That layer reads the direct term of dx."""
+    """For a norm that is left to apply a layer's moments. That layer reads its dx from memory."""
     problem = unit.problem.replace(layer=Identity()).with_settings(forward_mode=True)
     if unit.problem.layers or deciding.refusal(unit, problem):
         return

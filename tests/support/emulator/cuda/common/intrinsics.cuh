@@ -80,7 +80,8 @@ inline void StoreByte(void* global, uint32_t byte, CachePolicy, bool enabled) {
   if (enabled) *static_cast<uint8_t*>(global) = byte;
 }
 inline void StoreWord(void* global, uint32_t index, uint32_t step, uint32_t word, bool enabled) {
-  if (enabled) std::memcpy(static_cast<char*>(global) + uint64_t{index} * step, &word, sizeof(word));
+  if (enabled)
+    std::memcpy(static_cast<char*>(global) + uint64_t{index} * step, &word, sizeof(word));
 }
 inline void StorePacket(void* global, const uint32_t (&words)[4], CachePolicy, bool enabled) {
   if (enabled) std::memcpy(global, words, sizeof(words));
@@ -249,8 +250,10 @@ auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->cuts), std
   return words;
 }
 template <typename Parameters>
-auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->buffers.y_mean), void(p->parts), std::string()) {
-  return std::string("streaming") + (p->slices > 1 ? " slices" : "") + (p->parts > 1 ? " parts" : "");
+auto Mechanisms(const Parameters* p, const Grid&)
+    -> decltype(void(p->buffers.y_mean), void(p->parts), std::string()) {
+  return std::string("streaming") + (p->slices > 1 ? " slices" : "") +
+         (p->parts > 1 ? " parts" : "");
 }
 inline std::string Mechanisms(const void*, const Grid&) { return "tiny"; }
 
