@@ -14,7 +14,7 @@ from jax import lax
 from jax.nn import relu6, silu
 
 import jax_cudnn_bn as bn
-from tests.support import harness, schemes
+from tests.support import emulator, harness, schemes
 from tests.support.comparison import BF16, assert_same, compare, compare_fused, with_gradients
 from tests.support.depthwise_cases import BOTH, Block, applied, depthwise_calls, variables_of
 from tests.support.layer_cases import normal, perturbed, strict_promotion
@@ -298,6 +298,8 @@ def test_the_report_says_why_a_layer_stays(channels, taps, options, settings, re
     args = normal(0, (2, 6, 6, channels)), normal(1, taps)
     with bn.config.override(**settings):
         (call,) = bn.fuse(function).report(*args).calls
-        assert not depthwise_calls(compare_fused(function, *args).launches)
+        # With or without `fuse`, cuDNN rejects the gradient of the transposed layer.
+        with emulator.cuda_on_cpu(), jax.default_device(jax.devices("cpu")[0]):
+            assert not depthwise_calls(compare_fused(function, *args).launches)
     assert call.absorbed == ("relu6",)
     assert any("depthwise layer near it stays" in n and reason in n for n in call.notes)
