@@ -298,7 +298,8 @@ def test_the_report_says_why_a_layer_stays(channels, taps, options, settings, re
     args = normal(0, (2, 6, 6, channels)), normal(1, taps)
     with bn.config.override(**settings):
         (call,) = bn.fuse(function).report(*args).calls
-        # With or without `fuse`, cuDNN rejects the gradient of the transposed layer.
+        # With or without `fuse`, XLA makes a call that cuDNN rejects of the transposed layer's
+        # gradient.
         with emulator.cuda_on_cpu(), jax.default_device(jax.devices("cpu")[0]):
             assert not depthwise_calls(compare_fused(function, *args).launches)
     assert call.absorbed == ("relu6",)
