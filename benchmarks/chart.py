@@ -51,7 +51,7 @@ def draw(rows: Sequence[Row], device: str) -> Figure:
         raise ValueError(f"no model has a published result on {device!r} at batch {_BATCH}")
     models = sorted({row["model"] for row in rows}, key=list(_LABELS).index)
     figure = Figure(figsize=(9, 1.3 + 0.3 * len(models)), layout="constrained")
-    panels = figure.subplots(1, len(_PANELS), sharex=True, sharey=True)
+    panels = figure.subplots(1, len(_PANELS), sharey=True)
     for axes, (title, phase, ratio_of) in zip(panels, _PANELS, strict=True):
         ratios = {row["model"]: ratio_of(row) for row in rows if row["phase"] == phase}
         _draw_panel(axes, [ratios.get(model) for model in models], ratio_of is _speed)
@@ -70,9 +70,10 @@ def _draw_panel(axes: Axes, ratios: Sequence[float | None], more_is_better: bool
             axes.text(0.04, place, "not timed", va="center", color=_NOTE, fontsize="small")
             continue
         loses = round(ratio, 2) < 1 if more_is_better else round(ratio, 2) > 1
-        axes.barh(place, ratio, color=_LOSS if loses else _GAIN)
-        axes.text(0.04, place, f"{ratio:.2f}×", va="center", color="white")
+        bar = axes.barh(place, ratio, color=_LOSS if loses else _GAIN)
+        axes.bar_label(bar, [f"{ratio:.2f}×"], padding=4, backgroundcolor="white", fontsize="small")
     axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlim(0, 1.45 * max([1, *filter(None, ratios)]))
     axes.set_xticks([0, 1])
     axes.spines[["top", "right"]].set_visible(False)
 
