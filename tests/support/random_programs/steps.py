@@ -338,7 +338,7 @@ LAYERS = [
 
 def _depthwise(s, window=(3, 3), strides=(1, 1), padding="SAME", h=None, **options):
     h = s.h if h is None else h
-    taps, layouts = _weights(s, *window, inputs=1), ("NHWC", "HWIO", "NHWC")
+    taps, layouts = _weights(s.to(h), *window, inputs=1), ("NHWC", "HWIO", "NHWC")
     options = {"dimension_numbers": layouts, "feature_group_count": CHANNELS} | options
     return s.to(lax.conv_general_dilated(h, taps, strides, padding, **options))
 
@@ -399,7 +399,7 @@ EXCITATIONS = [
     functools.partial(_excited, over=1),
     functools.partial(_excited, combine=jnp.add),
     functools.partial(_excited, shares=True),
-    lambda s: s.to(s.h * jax.nn.sigmoid(s.h.max((1, 2), keepdims=True))),
+    lambda s: s.to(s.h * jax.nn.sigmoid(jnp.sin(s.h).mean((1, 2), keepdims=True))),
 ]
 
 BIASES = [
