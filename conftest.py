@@ -117,3 +117,10 @@ def any_layer_pays():
     """Lets the linear kernels and folding take layers that would not gain from them."""
     with bn.config.override(fuse="always"), emulator.limits(shared_bytes=99 << 10):
         yield
+
+
+@pytest.fixture
+def exact_products():
+    """A GPU would multiply float32 as TF32."""
+    with jax.default_matmul_precision("highest"):
+        yield

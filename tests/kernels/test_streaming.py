@@ -87,7 +87,8 @@ def test_a_large_mean():
 def test_blocks_share_rows_and_channels(host_kernels):
     with emulator.device(multiprocessors=8) as launches:
         check((2, 170, 520), np.dtype(np.float32))
-        assert all({"slices", "parts"} <= set(words) for words in launches())
+        used = launches()
+    assert used and all({"slices", "parts"} <= words for words in used)
 
 
 @pytest.mark.gpu

@@ -25,15 +25,13 @@ class Block(nn.Module):
     second: object = nn.relu6
     dtype: type = jnp.float32
     axis_name: str | None = None
-    between: object = lambda h: h
     tail: object = lambda y, h: y
     use_fast_variance: bool = True
-    norm: type = nn.BatchNorm
 
     @nn.compact
     def __call__(self, x, mask=None):
         def norm(kind, name, x, **options):
-            layer = self.norm(
+            layer = nn.BatchNorm(
                 kind == "frozen",
                 dtype=self.dtype,
                 axis_name=self.axis_name,
@@ -54,7 +52,7 @@ class Block(nn.Module):
             use_bias=self.use_bias,
             dtype=self.dtype,
             name="layer",
-        )(self.between(h))
+        )(h)
         y = self.second(norm(self.after, "after", y, mask=mask)) if self.after else y
         return self.tail(y, h)
 

@@ -16,11 +16,7 @@ X, WEIGHTS = normal(0, (4, 8, 8, 8)), normal(1, (3, 3, 8, 8))
 NOTE = "the pad after it has moved into the next convolution"
 EVEN = (1, 1, 0)
 
-
-@pytest.fixture(autouse=True)
-def exact_products():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 
 def block(edge=EVEN, stride=1, value=0.0, batch=(0, 0, 0), shares=False):

@@ -22,11 +22,7 @@ X = normal(0, (8, 6, 6, 8))
 BF16 = jnp.bfloat16
 NORMS = {"stock": nn.BatchNorm, "ours": bn.linen.BatchNorm}
 
-
-@pytest.fixture(autouse=True)
-def exact_products():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 
 class Unit(nn.Module):

@@ -14,11 +14,7 @@ from tests.support import harness, schemes
 from tests.support.comparison import BF16, assert_as_accurate, distance, with_gradients
 from tests.support.layer_cases import normal, strict_promotion
 
-
-@pytest.fixture(autouse=True)
-def exact_products():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 
 CHANNELS = 24

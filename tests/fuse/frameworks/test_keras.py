@@ -3,7 +3,6 @@
 import copy
 import pickle
 
-import jax
 import keras
 import numpy as np
 import pytest
@@ -16,11 +15,7 @@ from tests.support.layer_cases import normal
 
 Y = normal(1, (4, 3, 2))
 
-
-@pytest.fixture(autouse=True)
-def exact_products():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 
 def backbone():

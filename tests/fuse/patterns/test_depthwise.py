@@ -24,11 +24,7 @@ KEY, X = jax.random.key(0), normal(0, (8, 5, 6, 8))
 PARAMETERS = normal(1, (3, 3, 1, 8)) / 3, normal(2, 8), normal(3, 8)
 LAYOUTS = "NHWC", "HWIO", "NHWC"
 
-
-@pytest.fixture(autouse=True)
-def exact_products(all_backends):
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("all_backends", "exact_products")
 
 
 def layer(x, taps, strides=(1, 1), padding="SAME", **options):

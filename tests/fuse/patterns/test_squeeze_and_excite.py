@@ -22,11 +22,7 @@ X = normal(0, (8, 5, 6, 8))
 PARAMETERS = normal(1, (3, 3, 1, 8)) / 3, normal(2, 8), normal(3, (8, 8)), normal(4, (8, 16))
 LAYOUTS = "NHWC", "HWIO", "NHWC"
 
-
-@pytest.fixture(autouse=True)
-def exact_products(all_backends):
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("all_backends", "exact_products")
 
 
 @pytest.fixture

@@ -23,11 +23,7 @@ from tests.support.layer_cases import normal
 
 X, IMAGES = normal(0, (4, 8, 8, 3)), normal(0, (6, 33, 33, 3))
 
-
-@pytest.fixture(autouse=True)
-def exact_products():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("exact_products")
 
 
 def trainer(apply, rate=0.05):
