@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import ctypes
 import gc
 import pathlib
 import random
@@ -55,6 +56,7 @@ def hammer(pool, calls, count):
 def memory_in_use():
     """Bytes on the host, and on the device."""
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Each thread's heap keeps what the emulator's stacks freed.
     pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
     device = jax.devices()[0].memory_stats() or {}
     return pages * resource.getpagesize(), device.get("bytes_in_use", 0)
