@@ -5,6 +5,7 @@ from jax_cudnn_bn._api import (
     Moments,
     batch_norm_inference,
     batch_norm_training,
+    group_norm,
     moments,
     update_running_stats,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "explain",
     "export_safety_checks",
     "fuse",
+    "group_norm",
     "moments",
     "report",
     "update_running_stats",

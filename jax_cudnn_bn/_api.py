@@ -157,6 +157,49 @@ def batch_norm_inference(
     )
 
 
+def group_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    num_groups: int,
+    axis: int | None = None,
+    layout: str | None = None,
+    epsilon: float = 1e-5,
+    residual: ArrayLike | None = None,
+    activation: ActivationLike = None,
+    mask: ArrayLike | None = None,
+    axis_name: AxisName = None,
+    axis_index_groups: AxisIndexGroups = None,
+    dtype: DTypeLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Normalises each example by the statistics of each group of neighbouring channels.
+
+    Args:
+      x: its axis 0 holds the examples. With `axis=0` it is a single one.
+      scale, bias: one value per channel, or one per example and channel.
+      num_groups: divides the channels. As many as there are channels give an instance norm.
+      axis_name: the mapped axes over which each example is spread, if any.
+
+    The other arguments are those of `batch_norm_training`.
+    """
+    if num_groups is None:
+        raise TypeError("num_groups must be an integer; got None.")
+    return train(
+        {"x": x, "scale": scale, "bias": bias, "residual": residual, "mask": mask},
+        num_groups=num_groups,
+        axis=axis,
+        layout=layout,
+        epsilon=epsilon,
+        activation=activation,
+        axis_name=axis_name,
+        axis_index_groups=axis_index_groups,
+        dtype=dtype,
+        implementation=implementation,
+    )[0]
+
+
 def moments(
     x: ArrayLike,
     *,

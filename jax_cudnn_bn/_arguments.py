@@ -18,7 +18,7 @@ from jax_cudnn_bn._ops.activations import Activation, Function
 from jax_cudnn_bn._ops.call import Call, Norm, Replicas, Surroundings
 from jax_cudnn_bn._ops.operands import Arrays
 from jax_cudnn_bn._ops.problem import Problem
-from jax_cudnn_bn._primitives.placement import placed_like_x
+from jax_cudnn_bn._primitives.placement import per_channel, placed_like_x
 
 Axis = int | Sequence[int] | None
 AxisName = Hashable | Sequence[Hashable] | None
@@ -32,6 +32,7 @@ def prepare(
     *,
     axis: Axis = None,
     layout: str | None = None,
+    num_groups: int | None = None,
     epsilon: float = 1e-5,
     activation: Activation | None = None,
     axis_name: AxisName = None,
@@ -58,11 +59,13 @@ def prepare(
         frozen=frozen,
     )
     call = Call(norm, settings, surroundings or Surroundings())
+    if num_groups is not None:
+        call = _in_groups(call, num_groups, x.shape)
     problem = Problem.of(call, {"x": x})
     arrays = {"x": x}
     for name in ("scale", "bias", "mean", "var"):
         if name in given:
-            arrays[name] = _per_channel(name, given[name], problem)
+            arrays[name] = _per_channel(name, given[name], problem, x)
     if given.get("mask") is not None:
         arrays["mask"] = _mask(given["mask"], problem)
     if given.get("residual") is not None:
@@ -127,6 +130,25 @@ def _channel_axes(axis: Any, layout: str, shape: tuple[int, ...], mapped: bool) 
     if len(distinct) != len(axes):
         raise ValueError(f"axis={axis!r} names an axis of x twice; name each only once.")
     return tuple(sorted(distinct))
+
+
+def _in_groups(call: Call, num_groups: Any, shape: tuple[int, ...]) -> Call:
+    """Axis 0 holds the examples, unless it holds the channels of a single one."""
+    if len(call.norm.channel_axes) != 1:
+        raise ValueError(f"A group norm has one channel axis; got {call.norm.channel_axes}.")
+    (axis,) = call.norm.channel_axes
+    if isinstance(num_groups, bool) or not isinstance(num_groups, numbers.Integral):
+        raise TypeError(
+            f"num_groups must be an integer known while tracing; got {num_groups!r}. "
+            "Under jit, make it a static argument."
+        )
+    if not isinstance(shape[axis], int) or num_groups < 1 or shape[axis] % int(num_groups):
+        raise ValueError(
+            f"num_groups={num_groups} must divide the {shape[axis]} channels on axis {axis} of x "
+            f"{shape}. If the channels lie elsewhere, pass axis or layout."
+        )
+    merged = max(shape[axis] // int(num_groups), 1)
+    return call.with_norm(is_per_example=True, group_rank=min(axis, 1), merged_channels=merged)
 
 
 def _epsilon(epsilon: Any) -> float:
@@ -194,18 +216,24 @@ def _index_groups(
     return tuple(tuple(map(int, group)) for group in groups)
 
 
-def _per_channel(name: str, value: Any, problem: Problem) -> jax.Array:
+def _per_channel(name: str, value: Any, problem: Problem, x: jax.Array) -> jax.Array:
     if value is None and name in ("scale", "bias"):
         return jnp.full(problem.stats_shape, name == "scale", problem.stats_dtype)
     array = floating(name, value)
-    spread = tuple(n if a in problem.norm.channel_axes else 1 for a, n in enumerate(problem.shape))
-    if array.shape not in (problem.stats_shape, spread):
-        raise ValueError(
-            f"{name} must have shape {problem.stats_shape}, one value for each channel on axes "
-            f"{problem.norm.channel_axes} of x {problem.shape}; got {array.shape}. If the channels "
-            "lie elsewhere, pass axis or layout."
-        )
-    return array.reshape(problem.stats_shape).astype(problem.stats_dtype)
+    axes = problem.norm.channel_axes
+    for own in dict.fromkeys([axes, problem.stats_axes]):
+        compact = tuple(problem.shape[axis] for axis in own)
+        if array.shape in (
+            compact,
+            tuple(n if a in own else 1 for a, n in enumerate(problem.shape)),
+        ):
+            return per_channel(array.reshape(compact), problem, jax.typeof(x))
+    each = f", or {problem.stats_shape} for each example" * bool(problem.norm.group_rank)
+    raise ValueError(
+        f"{name} must have shape {tuple(problem.shape[axis] for axis in axes)}, one value for each "
+        f"channel on axes {axes} of x {problem.shape}{each}; got {array.shape}. If the channels "
+        "lie elsewhere, pass axis or layout."
+    )
 
 
 def _mask(value: Any, problem: Problem) -> jax.Array:

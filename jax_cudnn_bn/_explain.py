@@ -9,7 +9,7 @@ from jax_cudnn_bn import _arguments, _layers, config
 from jax_cudnn_bn._kernels.cudnn_request import training_request
 from jax_cudnn_bn._kernels.family import Site
 from jax_cudnn_bn._kernels.layout import Handover, axis_order
-from jax_cudnn_bn._kernels.route import Choice, Step, UnsupportedError
+from jax_cudnn_bn._kernels.route import Choice, Step, UnsupportedError, obstacle_to_fusing
 from jax_cudnn_bn._kernels.table import BACKENDS
 from jax_cudnn_bn._ops.call import Replicas, Stage
 from jax_cudnn_bn._ops.operands import only
@@ -17,7 +17,10 @@ from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._running import preview
 
 _ARRAYS = ("scale", "bias", "mean", "var", "residual", "mask")
-_ARGUMENTS = ("axis", "layout", "epsilon", "activation", "dtype", "implementation", "mode")
+_ARGUMENTS = (
+    *("axis", "layout", "num_groups", "epsilon", "activation"),
+    *("dtype", "implementation", "mode"),
+)
 _REPLICAS = ("axis_name", "axis_index_groups")
 _SETTINGS = ("kernel_layout", "autotune", "workspace_limit", "forward_mode", "fuse")
 
@@ -66,7 +69,8 @@ def explain(
       platform: "cpu", "cuda", "rocm" or "tpu"; that of JAX's default device if None.
       layer: whether a Flax or Equinox layer makes the call, outside `fuse`.
       **options: the call's keyword arguments, and any setting. `residual=True` stands for an array
-        like x. `axis_name` is taken for a mesh axis of several devices.
+        like x. `axis_name` is taken for a mesh axis of several devices. With `num_groups`, the call
+        is `group_norm`.
     """
     known = (*_ARRAYS, *_ARGUMENTS, *_REPLICAS, *_SETTINGS)
     for name in options.keys() - known:
@@ -74,6 +78,7 @@ def explain(
             f"explain got the keyword {name!r}, which is neither an argument of a call nor a "
             f"setting.{config.suggestion(name, (*known, 'training', 'platform', 'layer'))}"
         )
+    training = training or options.get("num_groups") is not None
     target = preview.target_for(platform, x)
     problem = _describe(x, training, layer, options)
     replicas = Replicas(() if options.get("axis_name") is None else (options["axis_name"],))
@@ -87,8 +92,9 @@ def explain(
         steps.extend(step for step in found if isinstance(step, Step))
     except UnsupportedError as refusal:
         error = str(refusal)
+    name = f"batch_norm_{'training' if training else 'inference'}"
     subject = (
-        f"batch_norm_{'training' if training else 'inference'} of {problem.dtype}"
+        f"{'group_norm' if problem.norm.is_per_example else name} of {problem.dtype}"
         f"{list(problem.shape)}, channel axes {problem.norm.channel_axes}, on {target.platform}"
     )
     passes = {step.stage: Choice(step.backend, step.reasons) for step in steps}
@@ -126,6 +132,8 @@ def _notes(problem: Problem, backends: set[str]) -> tuple[str, ...]:
     if "cudnn" in backends and not problem.norm.frozen:
         request = training_request(Handover.of(problem, BACKENDS["cudnn"]).problem)
         notes.append(f"cuDNN runs in {request.algorithm} mode (fusion: {request.fusion}).")
+    if backends - {"xla"} and (obstacle := obstacle_to_fusing(problem)):
+        notes.append(f"XLA merges each group's sums, because {obstacle}.")
     if problem.settings.autotune:
         notes.append("This is the fixed rule's choice; autotune may replace it with a faster one.")
     if problem.settings.forward_mode:

@@ -45,7 +45,9 @@ class Instance {
                   adds ? gate : nullptr,
                   branch,
                   wide.y && c.cotangents == 2 ? Tensor() : nullptr,
-                  c.activates_first ? PerChannel() : nullptr};
+                  c.activates_first ? PerChannel() : nullptr,
+                  c.problem.merged_channels > 1 ? PerChannel() : nullptr,
+                  c.problem.merged_channels > 1 ? PerChannel() : nullptr};
       return;
     }
     const bool stores_dz = c.cotangents && !applies_only;

@@ -1,6 +1,7 @@
 // Runs small cases of every kernel variant under several geometries, for compute-sanitizer.
 #include <cstdio>
 #include <map>
+#include <utility>
 
 #include "cuda/norm/tiny.h"
 #include "harness.cuh"
@@ -105,6 +106,11 @@ int main() {
       for (const Phases phases : {Phases::kReduce, Phases::kApply}) {
         const Problem first{kShapes[0], type, phases, ActivationAt(1), 1e-5f};
         RunCase({first, direction, 0, false, false, true}, 64, 2 * kLittleSharedMemory, 2, tally);
+      }
+      for (const auto& [shape, merged] : {std::pair{kRelayedShape, 16}, {kShapes[2], 7}}) {
+        const Problem groups{shape, type, Phases::kBoth, ActivationAt(merged), 1e-5f, {}, merged};
+        for (const int team_size : {1, kRelayingTeam})
+          RunCase({groups, direction, 0, false}, 64, 2 * kLittleSharedMemory, team_size, tally);
       }
       const Problem tiny{kTinyShape, type, Phases::kBoth, ActivationAt(3), 1e-5f};
       RunTinyCase({tiny, direction, 0, false}, tally);

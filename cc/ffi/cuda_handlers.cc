@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "cuda/norm/batch_norm.h"
+#include "cuda/planner/choice.h"
 #include "ffi/cuda_binding.h"
 #include "ffi/cuda_call.h"
 #include "ffi/separation.h"
@@ -46,6 +47,10 @@ void RunForward(cuda::Problem problem, CudaCall& call, void* stream) {
     buffers.scale = call.PerChannel(kOperand, "scale");
     buffers.bias = call.PerChannel(kOperand, "bias");
     buffers.residual = call.OptionalActivations(kOperand, "residual", &problem.wide.residual);
+    if (problem.merged_channels > 1 && call.TakeOptional("offset")) {
+      buffers.offset = call.PerChannel(kOperand, "offset");
+      buffers.own_mean = call.PerChannel(kResult, "own_mean");
+    }
     buffers.y = call.Activations(kResult, "y", &problem.wide.y);
     buffers.copy = call.OptionalCopy(problem.wide.y);
     buffers.gate = call.OptionalGate(kResult);
@@ -129,6 +134,39 @@ xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
   });
 }
 
+int CheckedMergedChannels(int64_t merged, const cuda::Shape& shape) {
+  if (shape.inner != 1) Reject("a group norm needs channels last");
+  if (merged < 2 || shape.channels % merged != 0 || !cuda::FitsInSlice(merged)) {
+    Reject("the kernels cannot take ", shape.channels, " channels in groups of ", merged);
+  }
+  return static_cast<int>(merged);
+}
+
+template <auto kRun>
+xla::ffi::Error ExecuteGroupNorm(void* stream, xla::ffi::RemainingArgs operands,
+                                 xla::ffi::RemainingRets results, float epsilon,
+                                 std::string_view activation, std::string_view optional,
+                                 float parameter, int64_t merged_channels) {
+  return Guarded("cuda kernel", [&] {
+    CudaCall call(operands, results, optional, CudaCall::kVersion2);
+    cuda::Problem problem{call.shape(), call.type(), Phases::kBoth,
+                          CheckedActivation(activation, parameter), CheckedEpsilon(epsilon)};
+    problem.merged_channels = CheckedMergedChannels(merged_channels, call.shape());
+    kRun(problem, call, stream);
+  });
+}
+
+template <auto kRun>
+XLA_FFI_Error* HandleGroupNorm(XLA_FFI_CallFrame* frame) {
+  static const auto* const handler =
+      BindCudaCall()
+          .Attr<float>("parameter")
+          .Attr<int64_t>("merged_channels")
+          .To(ExecuteGroupNorm<kRun>, {xla::ffi::Traits::kCmdBufferCompatible})
+          .release();
+  return handler->Call(frame);
+}
+
 template <auto kRun, Phases kPhases>
 XLA_FFI_Error* HandleV1(XLA_FFI_CallFrame* frame) {
   static const auto* const handler =
@@ -167,6 +205,8 @@ std::vector<Target> CudaHandlers() {
       Named<HandleV2<RunBackward, Phases::kBoth>>("jax_cudnn_bn_cuda_backward_v2"),
       Named<HandleV2<RunBackward, Phases::kReduce>>("jax_cudnn_bn_cuda_gradient_sums_v2"),
       Named<HandleV2<RunBackward, Phases::kApply>>("jax_cudnn_bn_cuda_input_gradient_v2"),
+      Named<HandleGroupNorm<RunForward>>("jax_cudnn_bn_cuda_group_forward_v1"),
+      Named<HandleGroupNorm<RunBackward>>("jax_cudnn_bn_cuda_group_backward_v1"),
       Named<HandleV2<RunActivationFirstForward, Phases::kBoth>>(
           "jax_cudnn_bn_cuda_activated_forward_v1"),
       Named<HandleV2<RunActivationFirstBackward, Phases::kBoth>>(

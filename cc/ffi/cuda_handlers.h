@@ -22,6 +22,10 @@
 //   - float32 for y, residual, dy, second_dy and dz, beside a half-precision x;
 //   - [copy] after a float32 y: the same values in x's type.
 //
+// group_forward and group_backward are version 2's forward and backward with channels last, and
+// with statistics that each `merged_channels` neighbours share. After [residual], group_forward may
+// take [offset], and its first result is then own_mean: see cuda/norm/batch_norm.h.
+//
 // Six more calls have version 2's attributes, and normalise activation(x + input_bias). They need
 // channels last, in a multiple of 8.
 //

@@ -23,6 +23,7 @@ _OPERANDS = {
 
 class ActivatedKernels(NormKernels):
     source = Activated
+    takes_group_norm = False
 
     def refusal(self, stage: Stage, problem: Problem, site: Site) -> str | None:
         norm = problem.norm

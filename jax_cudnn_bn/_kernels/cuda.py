@@ -20,7 +20,8 @@ HALF = (jnp.float16, jnp.bfloat16)
 
 # The buffers that a call may lack, with the handlers' names for them.
 _OPTIONAL = {"dcopy": "second_dy", "dresidual": "dz"} | {
-    name: name for name in ("mask", "branch", "copy", "gate", "residual", "direct", "scaled")
+    name: name
+    for name in ("mask", "branch", "copy", "gate", "residual", "offset", "direct", "scaled")
 }
 
 

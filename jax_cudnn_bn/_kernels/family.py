@@ -21,7 +21,9 @@ which differs from it by the branch, and x_hat is `(x - mean) / sqrt(var + epsil
   span need not share one:
   `dx = (scale * dz - mask * (dbias + x_hat * dscale) / max(count, 1)) / sqrt(var + epsilon)`.
 - The backward stages get the residual only if `Call.keeps_residual`.
-- A family may leave `copy` out, and never sees an `offset`.
+- A family may leave `copy` out.
+- Only a fused stage merges channels. `forward` then adds any `offset` before it does so. It
+  returns as `mean` what to take from x itself, and x's `own_mean`. Other stages ignore `offset`.
 - With a layer, y and dy are that layer's, and `gradient_sums` also returns the gradients of its
   parameters, and as dx the direct term. If the call measures, `normalise` returns this device's
   moments of y, and `gradient_sums` gets y, `y_mean`, `dy_sum` and `dy_squares`.
@@ -81,6 +83,7 @@ class Family:
       source, layer: the kinds of record that a call must have there.
       stages: those that it has kernels for.
       private: the arrays that only travel from one of its stages to the next.
+      takes_group_norm: whether it runs a norm whose channels share their statistics.
     """
 
     backend: str
@@ -88,6 +91,7 @@ class Family:
     layer: type[Layer] | type[None] = type(None)
     stages: tuple[Stage, ...] = (*SPLIT, *SPLIT_STAGES)
     private: tuple[str, ...] = ()
+    takes_group_norm = False
 
     def exclusion(self, stage: Stage, problem: Problem) -> str | None:
         """Why the settings do not let us choose it."""

@@ -12,6 +12,7 @@ from jax_cudnn_bn._ops.operands import Arrays
 from jax_cudnn_bn._ops.problem import Problem
 
 _IMAGE_RANK = 4
+_PLANE_RANK = 2
 
 
 def axis_order(problem: Problem, *, axes_to_come: int = 0) -> tuple[int, ...]:
@@ -22,9 +23,13 @@ def axis_order(problem: Problem, *, axes_to_come: int = 0) -> tuple[int, ...]:
     if any(layer.is_channels_last for layer in problem.layers):
         return (*groups, *reduced, *channels)
     if layout == "NCHW":
-        return (*groups, *reduced[:1], *channels, *reduced[1:])
+        batch = 0 if problem.norm.is_per_example else 1
+        return (*groups, *reduced[:batch], *channels, *reduced[batch:])
     adjacent = not channels or channels[-1] - channels[0] < len(channels)
-    convolved = problem.surroundings.convolutions and rank + axes_to_come >= _IMAGE_RANK
+    is_image = rank + axes_to_come >= _IMAGE_RANK
+    if problem.norm.is_per_example:
+        is_image = len(reduced) >= _PLANE_RANK
+    convolved = problem.surroundings.convolutions and is_image
     if layout == "auto" and adjacent and not convolved:
         return tuple(range(rank))
     return (*groups, *reduced, *channels)

@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jax_cudnn_bn._kernels import cards, cuda
 from jax_cudnn_bn._kernels.custom_call import call_by_name
 from jax_cudnn_bn._kernels.family import Site
 from jax_cudnn_bn._ops import gate, norm, operands
-from jax_cudnn_bn._ops.call import Stage
+from jax_cudnn_bn._ops.call import SPLIT, Stage
 from jax_cudnn_bn._ops.operands import STATS, SUMS, Arrays, only, without
 from jax_cudnn_bn._ops.problem import Problem
 
@@ -19,9 +20,13 @@ _PRIMALS = ("x", "mask", "branch", "scale", "bias")
 # fewer channels at a time.
 _WORKSPACE_BYTES_PER_CHANNEL = 256 * 2 * 16
 _WORKSPACE_CHANNEL_CAP = 128
+# As in the planner's `FitsInSlice`.
+_MOST_CHANNELS_OF_BLOCK = 128
 
 
 class NormKernels(cuda.CudaFamily):
+    takes_group_norm = True
+
     def refusal(self, stage: Stage, problem: Problem, site: Site) -> str | None:
         mask = problem.mask_shape
         if problem.dtype not in (*cuda.HALF, jnp.float32):
@@ -72,8 +77,10 @@ class NormKernels(cuda.CudaFamily):
         return self._gradients(stage, problem, arrays)
 
     def _output(self, stage: Stage, problem: Problem, arrays: Arrays) -> Arrays:
-        given = ("mean", "var") if stage == "normalise" else ()
+        given: tuple[str, ...] = ("mean", "var") if stage == "normalise" else ()
         names = cuda.outputs(problem, _takes_gate(problem)) + (() if given else STATS)
+        if _merges(stage, problem) and "offset" in arrays:
+            given, names = ("offset",), ("own_mean", *names)
         results = self._call(stage, problem, only(arrays, *_PRIMALS, "residual", *given), names)
         return (
             results if "gate" in results else results | norm.packed_gate(problem, arrays | results)
@@ -107,7 +114,11 @@ class NormKernels(cuda.CudaFamily):
 
     def _target(self, stage: Stage, problem: Problem, buffers: Any) -> tuple[str, dict[str, Any]]:
         """The custom call's name and attributes."""
-        return f"cuda_{stage}_v2", cuda.attributes(problem, buffers)
+        attributes = cuda.attributes(problem, buffers)
+        if not _merges(stage, problem):
+            return f"cuda_{stage}_v2", attributes
+        merged = np.int64(problem.norm.merged_channels)
+        return f"cuda_group_{stage}_v1", attributes | {"merged_channels": merged}
 
     def _call(self, stage: Stage, problem: Problem, given: Arrays, names: Any) -> Arrays:
         dims = problem.dims
@@ -124,6 +135,20 @@ class NormKernels(cuda.CudaFamily):
         target += "_uncaptured" * cards.any_under_mps()
         types, scratch = cuda.types_of(problem, names), self.workspace_bytes(stage, problem)
         return call_by_name(target, given, types, buffer_shape, scratch, **attributes)
+
+
+def obstacle_to_merging(problem: Problem) -> str | None:
+    """Why no fused stage can merge the problem's channels, if it has any to merge."""
+    merged = problem.norm.merged_channels
+    if merged > 1 and problem.dims.inner != 1:
+        return "one kernel takes a whole group norm only with channels last"
+    if math.lcm(merged, cuda.LANES) > _MOST_CHANNELS_OF_BLOCK:
+        return f"a group of {merged} channels does not fit the blocks of one kernel"
+    return None
+
+
+def _merges(stage: Stage, problem: Problem) -> bool:
+    return stage in SPLIT and problem.norm.merged_channels > 1
 
 
 def _takes_gate(problem: Problem) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from typing import Any, NamedTuple
 
-from jax_cudnn_bn._kernels import layout, table
+from jax_cudnn_bn._kernels import layout, norm, table
 from jax_cudnn_bn._kernels.family import Family, Site, Target
 from jax_cudnn_bn._ops.call import SPLIT, Call, Stage
 from jax_cudnn_bn._ops.problem import Problem
@@ -52,7 +52,7 @@ def route(stage: Stage, problem: Problem, site: Site) -> list[Step] | Apart:
     Raises:
       UnsupportedError: a named implementation cannot run a step.
     """
-    may_fuse = stage in SPLIT and site.is_alone and not problem.norm.merged_rank
+    may_fuse = stage in SPLIT and site.is_alone and not obstacle_to_fusing(problem)
     if problem.layers:
         return _with_layers(stage, problem, site, may_fuse)
     if stage not in SPLIT:
@@ -64,6 +64,12 @@ def route(stage: Stage, problem: Problem, site: Site) -> list[Step] | Apart:
     if first.backend == "xla":  # It fuses both; a kernel there would only add a trip.
         return [first, first._replace(stage=apply, problem=problem)]
     return [first, _choose(apply, problem, site)]
+
+
+def obstacle_to_fusing(problem: Problem) -> str | None:
+    """Why even one device runs the split stages, with XLA's work between them."""
+    is_merged = problem.norm.merged_channels > 1
+    return norm.obstacle_to_merging(layout.transposed(problem)) if is_merged else None
 
 
 def unfolded(stage: Stage, problem: Problem, site: Site) -> tuple[list[Step], list[Apart]]:
@@ -155,7 +161,8 @@ def for_backward(stage: Stage, problem: Problem) -> Problem:
 
     This is settled while tracing, before the platform and the sharding are known.
     """
-    problem = problem.with_saved(is_wanted=True)
+    has_own_mean = problem.has_offset and problem.norm.merged_channels > 1
+    problem = problem.with_saved(is_wanted=True, has_own_mean=has_own_mean)
     if not problem.norm.may_have_gate or problem.layer or _fuses_on_cudnn(stage, problem):
         return problem
     return problem.with_saved(gate_axis=layout.choose_gate_axis(problem))

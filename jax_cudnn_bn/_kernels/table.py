@@ -40,6 +40,8 @@ def refusal(family: Family, stage: Stage, problem: Problem, site: Site) -> str |
         return None
     if any(size == 0 for size in problem.shape):
         return "x is empty, so there is nothing to launch"
+    if problem.norm.merged_channels > 1 and not family.takes_group_norm:
+        return "those kernels take no group norm"
     seen = layout.transposed(problem)
     if reason := (site.target and family.absence(site.target)) or family.refusal(stage, seen, site):
         return reason

@@ -21,6 +21,7 @@ from jax_cudnn_bn._ops.layer import Layer
 from jax_cudnn_bn.config import Settings
 
 Stage = Literal["forward", "backward", "moments", "normalise", "gradient_sums", "input_gradient"]
+Kind = Literal["batch", "group", "instance"]
 
 # A fused stage reduces x to per-channel values and then applies them. A split stage does either.
 SPLIT: dict[Stage, tuple[Stage, Stage]] = {
@@ -57,14 +58,16 @@ class Norm:
 
     Attributes:
       channel_axes: those of the parameters, ascending.
-      merged_rank: over how many of them, from the last, the channels share their statistics.
+      merged_channels: how many neighbours along the last of them share their statistics.
       dtype: y's type.
-      group_rank: how many leading axes of x index independent problems, as vmap adds them.
+      group_rank: how many leading axes of x index independent problems: those that vmap adds, or
+        the examples of a group or instance norm.
       residual_dtype: x's type or the statistics'; None without a residual.
       copy_dtype: the type in which y is returned a second time, if it is. Backward then gets
         both cotangents unsummed.
       replicas: the mapped axes that the statistics span and that no vmap has consumed yet.
       frozen: whether the statistics owe nothing to x.
+      is_per_example: whether it is a group or an instance norm, with no axis for a batch to reduce.
       is_stock: whether `fuse` found it in other code, which must go on working wherever it did.
       is_absent: whether its operands are constants that change nothing.
     """
@@ -73,14 +76,21 @@ class Norm:
     dtype: np.dtype
     epsilon: float = 1e-5
     group_rank: int = 0
-    merged_rank: int = 0
+    merged_channels: int = 1
     activation: Activation | None = None
     residual_dtype: np.dtype | None = None
     copy_dtype: np.dtype | None = None
     replicas: Replicas = dataclasses.field(default_factory=Replicas)
     frozen: bool = False
+    is_per_example: bool = False
     is_stock: bool = False
     is_absent: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        if not self.is_per_example:
+            return "batch"
+        return "group" if self.merged_channels > 1 else "instance"
 
     @property
     def has_residual(self) -> bool:
@@ -113,10 +123,12 @@ class Saved:
     Attributes:
       is_wanted: whether a backward stage will follow, or this is one.
       gate_axis: the axis along which the gate's bits are packed, if there is a gate.
+      has_own_mean: whether it leaves each channel's mean from before the channels were merged.
     """
 
     is_wanted: bool = False
     gate_axis: int | None = None
+    has_own_mean: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,7 +197,7 @@ class Call:
     def bare(self, dtype: np.dtype) -> Self:
         """Without all that follows the normalisation, which returns `dtype`."""
         bare = self.with_norm(dtype=dtype, activation=None, residual_dtype=None, copy_dtype=None)
-        return bare.without_layer().with_saved(gate_axis=None)
+        return bare.without_layer().with_saved(gate_axis=None, has_own_mean=False)
 
     def measuring(self) -> "Call":
         """The call that finds y's moments on its own."""

@@ -95,7 +95,7 @@ def result_names(stage: Stage, call: Call) -> tuple[str, ...]:
     sums = SUMS + ("dresidual",) * call.norm.has_residual
     inputs = gradients_of("x", *call.parameters)
     return {
-        "forward": outputs + STATS,
+        "forward": outputs + STATS + ("own_mean",) * call.saved.has_own_mean,
         "backward": inputs + sums,
         "moments": STATS,
         "normalise": outputs,

@@ -87,8 +87,7 @@ class Problem(Call):
     def whole_axes(self) -> set[int]:
         """Those that no device may have only a part of."""
         axes = self.norm.channel_axes
-        merged = axes[len(axes) - self.norm.merged_rank :]
-        return {*merged, *(axis for layer in self.layers for axis in layer.whole_axes(axes))}
+        return {axis for layer in self.layers for axis in layer.whole_axes(axes)}
 
     def bare(self, dtype: np.dtype) -> Self:
         return super().bare(dtype).replace(branch_shape=None)

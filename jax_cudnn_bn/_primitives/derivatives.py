@@ -51,7 +51,7 @@ def _like_sums(mean: jax.Array, x: jax.Array) -> list[jax.Array]:
 
 
 def _save(_: StagePrimitive, call: Call, arrays: Arrays, results: Arrays) -> tuple[Arrays, Any]:
-    own = offset.own_moments(arrays, call) if "offset" in arrays else None
+    own = offset.own_moments(arrays | results, call) if "offset" in arrays else None
     return _outputs(call, arrays, results), (operands.for_backward(call, arrays, results), own)
 
 
@@ -114,7 +114,7 @@ def _in_two_calls(
 
 def _stats_tangents(arrays: Arrays, tangents: Arrays, call: Call) -> Arrays:
     """Kept out of the `custom_vjp`, so that JAX's own rules decide how replicas' cotangents add."""
-    call = call.bare(arrays["x"].dtype)
+    has_own_mean, call = call.saved.has_own_mean, call.bare(arrays["x"].dtype)
     inputs = ("x", "offset", *call.parameters)
     if not (moving := only(tangents, *inputs)):
         return {}
@@ -135,14 +135,17 @@ def _stats_tangents(arrays: Arrays, tangents: Arrays, call: Call) -> Arrays:
 
     like = _like_sums(arrays["mean"], arrays["x"])
     sums = by_pullback(pullback, only(arrays, *inputs, "mask", "mean"), moving, like)
-    return dict(zip(STATS, _moment_tangents(sums, arrays["count"], call), strict=False))
+    found = dict(zip(STATS, _moment_tangents(sums, arrays["count"], call), strict=False))
+    if has_own_mean:
+        found["own_mean"] = sums[0] / offset.own_count(arrays, call)
+    return found
 
 
 def _moment_tangents(own: Sequence[jax.Array], count: jax.Array, call: Call) -> list[jax.Array]:
     """Those of a mean and a variance, from those of this device's two sums."""
     replicas, sums = (
         call.norm.replicas,
-        collectives.sum_channels(jnp.stack(own), call.norm.merged_rank),
+        collectives.sum_channels(jnp.stack(own), call.norm.merged_channels),
     )
     varying = _compat.varying_axes(jax.typeof(sums)) - _compat.varying_axes(jax.typeof(count))
     typed = tuple(name for name in replicas.names if name in varying)
@@ -199,7 +202,7 @@ def _jvp_by_formula(
     arrays = arrays | only(results, *STATS)
     found = _stats_tangents(arrays, tangents, call)
     if stage == "forward":
-        found |= _by_formula("normalise", call, arrays, results, tangents | found)
+        found |= _by_formula("normalise", call, arrays, results, tangents | only(found, *STATS))
     return results, found
 
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding
 
@@ -40,6 +41,17 @@ def _resharded(array: jax.Array, target: NamedSharding) -> jax.Array:
     if left_to_lowering or tuple(current.spec) == tuple(target.spec):
         return array
     return jax.sharding.reshard(array, target)
+
+
+def per_channel(vector: Any, problem: Problem, x: Any) -> jax.Array:
+    """Repeated to the statistics' shape, with the examples sharded as in x's type.
+
+    Resharding it afterwards would gather its gradient from all devices before adding that up.
+    """
+    examples = x.sharding.spec[: problem.norm.group_rank]
+    sharding = x.sharding.update(spec=jax.P(*examples)) if any(examples) else None
+    vector = jnp.asarray(vector, problem.stats_dtype)
+    return jnp.broadcast_to(vector, problem.stats_shape, out_sharding=sharding)
 
 
 def like(array: jax.Array, model: jax.Array) -> jax.Array:

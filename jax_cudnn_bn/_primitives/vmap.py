@@ -175,7 +175,7 @@ def _split_forward(primitive: StagePrimitive, call: Call, arrays: Arrays) -> Arr
 def _split_backward(call: Call, arrays: Arrays) -> Arrays:
     sums = stages.bind("gradient_sums", call.local(), without(arrays, "count"))
     arrays = without(arrays, "gate") | sums
-    arrays |= steps.scaled_totals(arrays, call.norm.replicas, call.norm.merged_rank)
+    arrays |= steps.scaled_totals(arrays, call.norm.replicas, call.norm.merged_channels)
     return sums | stages.bind("input_gradient", call.local(), arrays)
 
 

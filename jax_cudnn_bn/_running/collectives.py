@@ -1,4 +1,4 @@
-"""Sums and merged statistics across mapped axes."""
+"""Sums and merged statistics across mapped axes, and across the channels of a group."""
 
 import functools
 import math
@@ -37,20 +37,35 @@ def merge(stats: Arrays, replicas: Replicas, names: Sequence[str] = STATS) -> Ar
     return dict(zip(names, _pooled(*jnp.unstack(psum(table, replicas), axis=1)), strict=True))
 
 
-def merge_channels(stats: Arrays, rank: int) -> Arrays:
-    """The statistics of all channels along the last `rank` axes, for each of them."""
-    if not rank:
+def merge_channels(stats: Arrays, merged: int) -> Arrays:
+    """For each channel, the statistics of all the `merged` neighbours that it is among."""
+    if merged == 1:
         return stats
-    shape = stats["mean"].shape
-    rows = (jnp.moveaxis(stats[name].reshape(*shape[:-rank], -1), -1, 0) for name in STATS)
-    merged = (lax.broadcast_in_dim(a, shape, range(a.ndim)) for a in _pooled(*rows))
-    return dict(zip(STATS, merged, strict=True))
+    rows = (jnp.moveaxis(_in_groups(stats[name], merged), -1, 0) for name in STATS)
+    return {name: _repeated(a, merged) for name, a in zip(STATS, _pooled(*rows), strict=True)}
 
 
-def sum_channels(values: jax.Array, rank: int) -> jax.Array:
+def sum_channels(values: jax.Array, merged: int) -> jax.Array:
     """Likewise, a sum."""
-    axes = tuple(range(-rank, 0))
-    return jnp.broadcast_to(values.sum(axes, keepdims=True), values.shape) if rank else values
+    return values if merged == 1 else _repeated(_in_groups(values, merged).sum(-1), merged)
+
+
+def _in_groups(values: jax.Array, merged: int) -> jax.Array:
+    *others, channels = values.shape
+    spec = jax.typeof(values).sharding.spec
+    return _reshaped(values, (*others, channels // merged, merged), jax.P(*spec, None))
+
+
+def _repeated(values: jax.Array, merged: int) -> jax.Array:
+    *others, groups = values.shape
+    repeated = lax.broadcast_in_dim(values, (*values.shape, merged), range(values.ndim))
+    return _reshaped(repeated, (*others, groups * merged), jax.typeof(values).sharding.spec)
+
+
+def _reshaped(values: jax.Array, shape: tuple[Any, ...], spec: Any) -> jax.Array:
+    sharding = jax.typeof(values).sharding
+    target = sharding.update(spec=spec) if sharding.mesh.explicit_axes else None
+    return lax.reshape(values, shape, out_sharding=target)
 
 
 def _pooled(means: jax.Array, variances: jax.Array, sizes: jax.Array) -> tuple[jax.Array, ...]:

@@ -49,7 +49,8 @@ def with_gradient(
         )
         spec = sharding.spec
         if auto.names and not any(spec) and isinstance(sharding.mesh, AbstractMesh):
-            spec = jax.P(*[None] * min(problem.reduced_axes, default=0), auto.names)
+            batch_axis = 0 if problem.norm.is_per_example else min(problem.reduced_axes, default=0)
+            spec = jax.P(*[None] * batch_axis, auto.names)
         shards = Shards.of(problem, mesh, spec)
         problem, site = shards.own_problem(), shards.site(site)
         site = dataclasses.replace(site, is_automatic=bool(auto.names))

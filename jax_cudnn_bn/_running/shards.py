@@ -40,13 +40,17 @@ class Shards:
         for axis, (size, entry) in enumerate(zip(problem.shape, entries, strict=True)):
             kept: tuple[Hashable, ...] = ()
             entry = None if axis in problem.whole_axes else entry
+            if (axis,) == problem.norm.channel_axes[-1:]:  # A shard holds whole groups.
+                size //= problem.norm.merged_channels
             for name in entry if isinstance(entry, tuple) else (entry,):
                 # XLA pads uneven shards, and a kernel would count the padding.
                 if name is None or (isinstance(size, int) and size % mesh.shape[name]):
                     break
                 kept, size = (*kept, name), size // mesh.shape[name]
             mesh_axes.append(kept)
-            whole_gate |= axis == problem.saved.gate_axis and size % gate.BITS_PER_BYTE != 0
+            if axis == problem.saved.gate_axis:
+                own = problem.shape[axis] // math.prod(mesh.shape[name] for name in kept)
+                whole_gate |= own % gate.BITS_PER_BYTE != 0
         return cls(problem, mesh, tuple(mesh_axes), whole_gate)
 
     def spec(self, name: str) -> PartitionSpec:

@@ -38,10 +38,11 @@ def _run(stage: Stage, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
         if "offset" in given and "mean" in given:  # Adding it to x is taking it from the mean.
             given["mean"] = given["mean"] - given["offset"]
         if (stage, step.stage) == ("backward", "input_gradient"):
-            given |= scaled_totals(given, site.replicas, problem.norm.merged_rank)
+            given |= scaled_totals(given, site.replicas, problem.norm.merged_channels)
         results |= _run_step(step, given)
         if "offset" in arrays and step.stage in ("moments", "forward"):
-            results["mean"] += arrays["offset"]
+            results.setdefault("own_mean", results["mean"])
+            results |= {name: results[name] + arrays["offset"] for name in ("mean", "own_mean")}
         results |= _exchanged(step, site, results)
 
     if stage == "backward" and site.is_alone and _has_one_value_per_channel(problem):
@@ -54,10 +55,10 @@ def _run(stage: Stage, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
     return {name: results[name] for name in names}
 
 
-def scaled_totals(arrays: Arrays, replicas: Replicas, merged_rank: int = 0) -> Arrays:
+def scaled_totals(arrays: Arrays, replicas: Replicas, merged_channels: int) -> Arrays:
     """The gradient sums as `input_gradient` takes them: over all that shares the statistics."""
     scaled = jnp.stack([arrays[name] * arrays["scale"] for name in SUMS])
-    totals = collectives.replica_sum(collectives.sum_channels(scaled, merged_rank), replicas)
+    totals = collectives.replica_sum(collectives.sum_channels(scaled, merged_channels), replicas)
     return dict(zip(SUMS, jnp.unstack(totals), strict=True))
 
 
@@ -67,7 +68,8 @@ def _exchanged(step: Step, site: Site, results: Arrays) -> Arrays:
         totals = collectives.psum(jnp.stack([results[name] for name in SUMS]), site.shards)
         return dict(zip(SUMS, jnp.unstack(totals), strict=True))
     if step.stage == "moments":
-        names, results = STATS, collectives.merge_channels(results, step.problem.norm.merged_rank)
+        merged = step.problem.norm.merged_channels
+        names, results = STATS, collectives.merge_channels(results, merged)
     elif step.problem.measures and step.stage in ("forward", "normalise"):
         names = Y_STATS
     else:
@@ -76,7 +78,7 @@ def _exchanged(step: Step, site: Site, results: Arrays) -> Arrays:
 
 
 def _has_one_value_per_channel(problem: Problem) -> bool:
-    is_plain = problem.mask_shape is None and not problem.norm.merged_rank
+    is_plain = problem.mask_shape is None and problem.norm.merged_channels == 1
     return is_plain and all(problem.shape[axis] == 1 for axis in problem.reduced_axes)
 
 

@@ -238,6 +238,63 @@ def test_a_mask_that_leaves_one_row_of_many_gives_no_gradient():
         assert {"masked_rows", "spill"} <= launches()[1]
 
 
+def check_groups(shape, merged, dtype):
+    """With an offset that differs within each group."""
+    problem, arrays = draw(shape, jnp.dtype(dtype), "silu", False, False, 1)
+    arrays["offset"] = 4 * np.random.default_rng(1).normal(size=arrays["bias"].shape).astype("f4")
+    problem = problem.with_norm(merged_channels=merged)
+    want = oracle.group_norm(
+        arrays, arrays["dy"], shape[2] // merged, activation="silu", epsilon=problem.norm.epsilon
+    )
+    want["own_mean"] = arrays["x"].astype(np.float64).mean(1)
+    # In a group of two values, the terms of dx cancel.
+    sizes = {"dx": np.linalg.norm(want["dresidual"])} if shape[1] * merged == 2 else {}
+    got = jax.device_get(jax.jit(fused, static_argnums=0)(problem, arrays))
+    assert_matches(operands.only(got, *want), want, lambda _: TOLERANCE[dtype], sizes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "merged", "dtype", "blocks", "shared_kib", "mechanisms"),
+    [
+        ((1, 30_001, 24, 1), 3, "bfloat16", 2, 227, {"rows", "team", "stash", "spill"}),
+        ((5, 2400, 35, 1), 7, "float16", 24, 20, {"team", "many_rounds", "relay"}),
+        ((3, 700, 360, 1), 30, "float32", 4, 99, {"rows", "rounds"}),
+        ((2, 90, 280, 1), 10, "float16", 4, 99, {"rows"}),
+        ((2, 33, 512, 1), 128, "bfloat16", 4, 99, {"rows"}),
+        ((7, 1, 6, 1), 2, "float32", 4, 99, {"elements"}),
+    ],
+)
+def test_one_kernel_merges_the_channels_of_a_group(
+    shape, merged, dtype, blocks, shared_kib, mechanisms
+):
+    limits = {"shared_bytes": shared_kib << 10, "bytes_per_microsecond": 30_000}
+    with emulator.device(multiprocessors=blocks, **limits) as launches:
+        check_groups(shape, merged, dtype)
+        forward, backward = launches()
+    assert mechanisms <= forward & backward
+    if jax.default_backend() != "cpu":
+        check_groups(shape, merged, dtype)
+
+
+@pytest.mark.parametrize(
+    ("shape", "merged", "message"),
+    [
+        ((1, 4, 8, 1), 3, "8 channels in groups of 3"),
+        ((1, 4, 8, 1), 0, "groups of 0"),
+        ((1, 4, 66, 1), 33, "groups of 33"),
+        ((1, 4, 8, 2), 2, "needs channels last"),
+    ],
+)
+def test_groups_that_the_kernel_cannot_hold_are_an_error(shape, merged, message):
+    x, vector = np.ones(shape, np.float32), np.ones(shape[2], np.float32)
+    types = [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (x, *[vector] * 4)]
+    call = jax.ffi.ffi_call("jax_cudnn_bn_cuda_group_forward_v1", types)
+    numbers = dict.fromkeys(["epsilon", "parameter"], np.float32(0))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        options = {"activation": "none", "optional": "", "merged_channels": np.int64(merged)}
+        np.asarray(call(x, vector, vector, **numbers, **options)[0])
+
+
 X = np.ones((1, 4, 8, 1), np.float32)
 PER_CHANNEL = np.ones(8, np.float32)
 NORMALISE = {

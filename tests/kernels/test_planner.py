@@ -9,6 +9,7 @@ import jax
 import pytest
 
 from jax_cudnn_bn._kernels import pointwise
+from jax_cudnn_bn._kernels.norm import obstacle_to_merging
 from jax_cudnn_bn._ops.call import Call
 from jax_cudnn_bn._ops.pointwise import Pointwise
 from jax_cudnn_bn._ops.problem import Problem
@@ -32,20 +33,21 @@ def find_fault():
     function = ctypes.CDLL(str(compiled(sources))).FindFault
     function.restype = ctypes.c_char_p
 
-    def call(rng, shape, device):
+    def call(rng, shape, device, merged=1):
         aligned = rng.random() < 0.9
         last = shape[3] if shape[3] > 1 else shape[2]
         return function(
             (ctypes.c_int64 * 4)(*shape),
             rng.choice((2, 4)),
             rng.randrange(2),
-            rng.randrange(3),
+            rng.randrange(3) if merged == 1 else 0,
             rng.random() < 0.3,
             aligned and last % 8 == 0 and rng.random() < 0.3,
             aligned,
             ctypes.c_int64(rng.choice((1 << 20, 1 << 20, 1 << 14, 0))),
             *DEVICES[device],
             rng.random() < 0.9,
+            merged,
             rng.randrange(1 << 20),
         )
 
@@ -63,6 +65,17 @@ def test_random_shapes_are_covered_once(find_fault, device):
         if math.prod(shape) <= 200_000:
             assert find_fault(rng, shape, device) is None, shape
             checked += 1
+
+
+@pytest.mark.parametrize("device", [name for name in DEVICES if name != "small"])
+def test_every_group_that_the_kernels_accept_has_a_plan(find_fault, device):
+    rng = random.Random(device)
+    for merged in range(2, 300):
+        shape = rng.choice((1, 3)), rng.randrange(1, 60), merged * rng.choice((1, 3, 8, 32)), 1
+        call = Call(norm_of((2,), "float32", None, False, 0, "")).with_norm(merged_channels=merged)
+        problem = Problem.of(call, {"x": jax.ShapeDtypeStruct(shape, "float32")})
+        if not obstacle_to_merging(problem):
+            assert find_fault(rng, shape, device, merged) is None, (shape, merged)
 
 
 @pytest.mark.parametrize(

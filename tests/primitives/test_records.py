@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from jax import lax
 
-import jax_cudnn_bn as bn
 from jax_cudnn_bn import config
 from jax_cudnn_bn._kernels import table
 from jax_cudnn_bn._kernels.family import SPLIT_STAGES, Family
@@ -19,7 +18,7 @@ from jax_cudnn_bn._ops.layer import Layer
 from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._primitives import placement, stages
 from tests.support import schemes
-from tests.support.comparison import assert_close, compare, with_gradients
+from tests.support.comparison import assert_close, compare
 from tests.support.layer_cases import normal
 from tests.support.transformations import TRANSFORMATIONS
 
@@ -118,18 +117,3 @@ def test_a_norm_on_load_and_moments_on_store_under_every_scheme(host_kernels, fa
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_and_under_other_transformations(family, name):
     compare(*map(TRANSFORMATIONS[name], (chained, written_out)), X, PARAMETERS, tolerance=1e-4)
-
-
-def test_the_statistics_may_span_axes_that_the_parameters_have(split_backend):
-    scale, bias = normal(1, (2, 4)), normal(2, (2, 4))
-
-    def ours(x, scale, bias):
-        norm = Norm((2, 3), np.dtype("f4"), merged_rank=1)
-        arrays = {"x": x, "scale": scale, "bias": bias}
-        return stages.training(arrays, Call(norm, bn.config.current()))["y"]
-
-    def plain(x, scale, bias):
-        return jax.nn.standardize(x, (0, 1, 3)) * scale + bias
-
-    outcome = compare(*map(with_gradients, (ours, plain)), X.reshape(8, 12, 2, 4), scale, bias)
-    assert outcome.backends == {split_backend}

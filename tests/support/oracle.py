@@ -152,3 +152,31 @@ def pooled_norm(arrays, dy, plane, **options):
         spread[images, top + row, left + column, channels] += dy[:, *index].astype(np.float64)
     inside = (slice(window.padding[0], window.padding[0] + window.length) for window in plane)
     return batch_norm(arrays, {"y": spread[:, *inside]}, **options)[0] | {"y": pooled}
+
+
+def group_norm(arrays, dy, num_groups, **options):
+    """Of x + offset, with channels last. The parameters and the offset are per example."""
+    shape = arrays["x"].shape
+    rows = shape[0], -1, shape[-1]
+    x = np.asarray(arrays["x"], np.float64).reshape(rows)
+    scale, bias, offset = (
+        np.asarray(arrays.get(name, np.zeros_like(x[:, 0])), np.float64)[:, None]
+        for name in ("scale", "bias", "offset")
+    )
+
+    def grouped(array):
+        return np.broadcast_to(array, x.shape).reshape(*x.shape[:2], num_groups, -1)
+
+    given = {"x": grouped(x + offset)}
+    if "mask" in arrays:
+        given["mask"] = grouped(arrays["mask"].reshape(shape[0], -1, 1))
+    options = {"axes": (0, 2)} | options
+    activation = options.pop("activation", None)
+    x_hat = batch_norm(given, **options)[0]["y"].reshape(x.shape)
+    z = x_hat * scale + bias + np.reshape(arrays.get("residual", 0 * x), rows).astype(np.float64)
+    y, slope = _activate(z, activation)
+    dz = np.asarray(dy, np.float64).reshape(rows) * slope
+    dx = batch_norm(given, {"y": grouped(dz * scale)}, **options)[0]["dx"].reshape(x.shape)
+    full = {"z": z, "y": y, "dx": dx, "dresidual": dz}
+    sums = {"dscale": dz * x_hat, "dbias": dz, "doffset": dx}
+    return {n: a.reshape(shape) for n, a in full.items()} | {n: a.sum(1) for n, a in sums.items()}

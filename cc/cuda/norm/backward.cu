@@ -164,6 +164,7 @@ void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
   const BackwardBuffers& buffers = p.buffers;
   const bool reduces = p.problem.phases != Phases::kApply;
   const bool applies = p.problem.phases != Phases::kReduce;
+  const bool merges = p.problem.merged_channels > 1;
   const bool reports = RankInTeam(p.tiling, BlockIndex()) == 0;
   Mail mail(p.tiling, p.workspace);
   if (reduces && p.tiling.team_size > 1) mail.Empty();
@@ -211,12 +212,19 @@ void BatchNormBackward(BN_PARAMETER BackwardParameters p) {
         buffers.dscale[channel] = dscale;
         buffers.dbias[channel] = dbias;
       }
+      if (merges) {
+        const GradientSums merged = MergeChannels(p.tiling, p.staging, p.problem.merged_channels,
+                                                  GradientSums{scale * dbias, scale * dscale});
+        dscale = merged.dz_times_deviation;
+        dbias = merged.dz;
+      }
     }
     if (applies) {
       Lanes<Type, Correction> correction;
       const auto prepare = [&] {
         if (!reduces) begin_round();
-        auto own = Correction::Of(reduces ? scale : 1, inverse_deviation, count, dscale, dbias);
+        const bool are_scaled = !reduces || merges;
+        auto own = Correction::Of(are_scaled ? 1 : scale, inverse_deviation, count, dscale, dbias);
         // In a channel of one element it must cancel the direct term exactly.
         if (kKeepsDirectTerm<V> && reduces && count == 1)
           own.constant = Rounded<Type>(own.constant);

@@ -26,6 +26,10 @@ struct ForwardBuffers {
   const BranchWord* branch;  // Optional.
   void* copy;                // Optional: y again, in x's type.
   const float* input_bias;   // Optional.
+  // Optional, both together and only with merged channels. The norm is then that of x + offset, but
+  // `mean` is still what to take from x. `own_mean` is x's, in each channel alone.
+  const float* offset;
+  float* own_mean;
 };
 
 // dz is the cotangent of the activation's input. `gate`, `residual` and `second_dy` need `dz`,

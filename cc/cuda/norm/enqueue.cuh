@@ -24,6 +24,7 @@ Work WorkOf(const Problem& problem, const Buffers& b, Workspace workspace) {
   work.branched = b.branch != nullptr;
   work.wide = problem.wide.any();
   work.activates_first = b.input_bias != nullptr;
+  work.merged_channels = problem.merged_channels;
   const Wide& wide = problem.wide;
   const int residual = b.residual ? 1 + wide.residual : 0;
   work.masked = b.mask != nullptr;

@@ -58,6 +58,20 @@ BN_DEVICE Summary ReduceSlice(const Tiling& tiling, const Staging& staging, Mail
   return total;
 }
 
+// After `ReduceSlice`: merges each leader's summary with the others of its `merged` channels.
+template <typename Summary>
+BN_DEVICE Summary MergeChannels(const Tiling& tiling, const Staging& staging, int merged,
+                                const Summary& own) {
+  static_assert(sizeof(Summary) <= kPacketBytes);
+  auto* table = reinterpret_cast<Summary*>(SharedMemory() + staging.channel_table);
+  const bool leads = ThreadIndex() < tiling.slice_channels.value();
+  if (leads) table[ThreadIndex()] = own;
+  SyncBlock();
+  const int first = ThreadIndex() / merged * merged;
+  const auto load = [&](int channel) { return table[channel]; };
+  return MergeEvery<kFanIn / 2>(first, 1, leads ? first + merged : 0, load, Summary{});
+}
+
 // Hands each leader's value to the lanes of its channel.
 template <typename V, typename Value>
 BN_DEVICE Lanes<typename V::Type, Value> Broadcast(const Tiling& tiling, const Staging& staging,

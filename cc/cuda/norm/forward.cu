@@ -93,8 +93,16 @@ void BatchNormForward(BN_PARAMETER ForwardParameters p) {
           p.tiling, share, slots, buffers.x, buffers.mask,
           [&] { ShareRowMask(buffers.mask, p.tiling, share, slots); },
           [](const Packet& x) BN_INLINE { return Widen<typename V::Type>(x); });
-      const Moments total = ReduceSlice<V>(p.tiling, p.staging, mail, round, lanes,
-                                           [&] { PrefetchWhatFollows<V>(p, round, share); });
+      Moments total = ReduceSlice<V>(p.tiling, p.staging, mail, round, lanes,
+                                     [&] { PrefetchWhatFollows<V>(p, round, share); });
+      if (p.problem.merged_channels > 1) {
+        const bool is_offset = leads && buffers.offset;
+        const float offset = is_offset ? buffers.offset[channel] : 0;
+        if (is_offset && reports) buffers.own_mean[channel] = total.Mean();
+        total.shift += offset;
+        total = MergeChannels(p.tiling, p.staging, p.problem.merged_channels, total);
+        total.shift -= offset;
+      }
       mean = total.Mean();
       var = total.Variance();
       if (leads && reports) StoreMoments(buffers, channel, mean, var, total.count);

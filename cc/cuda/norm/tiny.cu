@@ -171,7 +171,8 @@ void LaunchTiny(const Problem& problem, const Buffers& buffers, void* stream) {
 bool IsTiny(const Work& work, const DeviceLimits& device) {
   const Shape& shape = work.shape;
   const bool plain = work.phases == Phases::kBoth && !work.masked && !work.gated &&
-                     !work.branched && !work.activates_first && work.other_tensors == 0;
+                     !work.branched && !work.activates_first && work.other_tensors == 0 &&
+                     work.merged_channels == 1;
   return plain && shape.outer * shape.inner <= kWarpThreads * work.lanes() &&
          shape.groups * shape.channels <= kWarpsPerBlock * device.multiprocessors;
 }

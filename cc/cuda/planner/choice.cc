@@ -15,18 +15,20 @@ namespace {
 // Slices start on a whole byte of the gate.
 constexpr int kSliceAlignment = 8;
 
-// The narrowest aligned slice times 1, 2, 3, 4, 6, 8, 12, ..., then the whole row. The multiples of
-// three are for widths such as 96 and 144, and are left out where they do not divide.
+// The narrowest aligned slice of whole groups times 1, 2, 3, 4, 6, 8, 12, ..., then the whole row.
+// The multiples of three are for widths such as 96 and 144, and are left out where they do not
+// divide.
 std::vector<int> SliceWidths(const Work& work, Access access) {
   const Shape& shape = work.shape;
   const int64_t alignment = access == Access::kElements ? 1 : kSliceAlignment;
-  const int narrowest = static_cast<int>(alignment / std::gcd(shape.inner, alignment));
+  const int aligned = static_cast<int>(alignment / std::gcd(shape.inner, alignment));
+  const int narrowest = std::lcm(aligned, work.merged_channels);
   const int widest = ResourcesOf(access, work.direction).max_threads;
   std::vector<int> widths;
   const auto add = [&](int64_t width) {
     if (width < shape.channels && width <= widest) widths.push_back(static_cast<int>(width));
   };
-  if (narrowest > 1) add(1);
+  if (narrowest > 1 && work.merged_channels == 1) add(1);
   for (int width = narrowest; width <= widest; width *= 2) {
     add(width);
     if (shape.channels % (3 * width) == 0) add(3 * width);
@@ -58,6 +60,12 @@ void AddTeamings(const Work& work, const DeviceLimits& device, Geometry geometry
 }
 
 }  // namespace
+
+bool FitsInSlice(int64_t merged_channels) {
+  // A block has a thread for each channel. With every ring, no more fit in 99 KB of shared memory.
+  constexpr int kWidest = 128;
+  return merged_channels <= kWidest && std::lcm(merged_channels, kSliceAlignment) <= kWidest;
+}
 
 std::vector<Geometry> CandidateGeometries(const Work& work, const DeviceLimits& device) {
   std::vector<Geometry> candidates;
@@ -97,9 +105,9 @@ Plan RememberedPlan(const Work& work, const DeviceLimits& device) {
   const auto key = std::make_tuple(
       shape.groups, shape.outer, shape.channels, shape.inner, work.element_bytes, work.direction,
       work.phases, work.activation_cost, work.other_tensors, work.rings, work.branched, work.wide,
-      work.activates_first, work.masked, work.gated, work.aligned, work.workspace_bytes,
-      device.multiprocessors, device.shared_bytes, device.l2_bytes, device.bytes_per_microsecond,
-      device.cooperative_launch);
+      work.activates_first, work.merged_channels, work.masked, work.gated, work.aligned,
+      work.workspace_bytes, device.multiprocessors, device.shared_bytes, device.l2_bytes,
+      device.bytes_per_microsecond, device.cooperative_launch);
   static std::mutex mutex;
   static std::map<std::decay_t<decltype(key)>, Plan> plans;
   const std::lock_guard lock(mutex);

@@ -7,6 +7,9 @@
 
 namespace bn::cuda {
 
+// Whether there is always a plan that gives each block whole groups of so many channels.
+bool FitsInSlice(int64_t merged_channels);
+
 std::vector<Geometry> CandidateGeometries(const Work& work, const DeviceLimits& device);
 
 // The candidate with the lowest estimated time. The same arguments give the same plan, and so the

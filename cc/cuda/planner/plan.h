@@ -27,6 +27,7 @@ struct Work {
   bool branched = false;
   bool wide = false;
   bool activates_first = false;
+  int merged_channels = 1;
 
   int lanes() const { return kPacketBytes / element_bytes; }
 };

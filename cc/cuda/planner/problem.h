@@ -30,6 +30,9 @@ struct Problem {
   Activation activation;
   float epsilon;
   Wide wide = {};
+  // So many neighbouring channels share their statistics, as in a group norm. More than one needs
+  // channels last, both phases, and a divisor of the channels that `FitsInSlice`.
+  int merged_channels = 1;
 };
 
 }  // namespace bn::cuda

@@ -30,6 +30,7 @@ void CheckResources(const Work& work, const DeviceLimits& device, const Plan& pl
           "blocks are not all resident");
   Require(!plan.cooperative || device.cooperative_launch, "the device has no cooperative launch");
   const bool needs_barrier = plan.tiling.team_size > 1 && work.phases != Phases::kApply;
+  Require(plan.tiling.slice_channels.value() % work.merged_channels == 0, "a group is cut");
   Require(plan.cooperative == needs_barrier, "a team without a barrier");
 }
 
@@ -102,19 +103,24 @@ void CheckEnds(const Work& work, const Plan& plan) {
 extern "C" const char* FindFault(const int64_t* shape, int element_bytes, int direction, int phases,
                                  bool masked, bool gated, bool aligned, int64_t workspace_bytes,
                                  int multiprocessors, int shared_bytes, bool cooperative,
-                                 int pick) {
+                                 int merged_channels, int pick) {
   constexpr int64_t kMostTallied = 1 << 20;
-  const Work work{{shape[0], shape[1], shape[2], shape[3]},
-                  element_bytes,
-                  Direction(direction),
-                  Phases(phases),
-                  1,
-                  gated,
-                  gated,
-                  masked,
-                  gated,
-                  aligned,
-                  workspace_bytes};
+  Work work{{shape[0], shape[1], shape[2], shape[3]},
+            element_bytes,
+            Direction(direction),
+            Phases(phases),
+            1,
+            gated,
+            gated,
+            masked,
+            gated,
+            aligned,
+            workspace_bytes};
+  work.merged_channels = merged_channels;
+  if (merged_channels > 1 && gated && !masked) {  // The most shared memory that a call can need.
+    work.branched = work.wide = true;
+    work.rings = work.direction == Direction::kForward ? 2 : 3;
+  }
   const DeviceLimits device{0, multiprocessors, shared_bytes, 40 << 20, 2e6, cooperative};
   const bool small = work.shape.elements() <= kMostTallied;
   try {
