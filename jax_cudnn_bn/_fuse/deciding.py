@@ -25,6 +25,15 @@ def refusal(unit: Unit, problem: Problem) -> str | None:
     return found.reason if isinstance(found, route.Apart) and is_left else None
 
 
+def objection(unit: Unit) -> str | None:
+    """Why another library's group or instance norm would not gain from being our call."""
+    if not (unit.norm.is_stock and unit.norm.is_per_example) or route.is_pinned(unit.problem):
+        return None
+    steps, _ = route.unfolded("forward", unit.problem, Site())
+    on_xla = (step.reasons["cuda"] for step in steps if step.backend == "xla")
+    return route.obstacle_to_fusing(unit.problem) or next(on_xla, None)
+
+
 def joined(problem: Problem) -> Problem:
     """Once the vmaps around `fuse` that its statistics span have added their examples."""
     vmaps = _compat.enclosing_vmaps()

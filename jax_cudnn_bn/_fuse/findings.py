@@ -19,7 +19,7 @@ from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._kernels import cards
 from jax_cudnn_bn._kernels.family import Site, Target
 from jax_cudnn_bn._kernels.route import Apart, Step, UnsupportedError
-from jax_cudnn_bn._ops.call import Stage
+from jax_cudnn_bn._ops.call import Kind, Stage
 from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._running import preview
 
@@ -74,12 +74,12 @@ class Finding:
     @classmethod
     def of(cls, unit: Unit) -> "Finding":
         entry = dataclasses.replace(
-            _entry(unit.place, unit.problem.shape, unit.reason),
+            _entry(unit.place, unit.norm.kind, unit.problem.shape, unit.reason),
             absorbed=tuple(unit.absorbed),
             before=tuple(unit.before),
             notes=(*unit.notes, *[_AS_WRITTEN] * unit.runs_as_written),
         )
-        is_plain = unit.is_left_to_xla and (unit.runs_as_written or "fold" in unit.before)
+        is_plain = unit.runs_as_written or (unit.is_left_to_xla and "fold" in unit.before)
         own = _Primitive.of(unit)
         primitives = [_Primitive.of(other)._replace(is_carrier=True) for other in unit.carriers]
         if unit.measurement:
@@ -88,9 +88,9 @@ class Finding:
         return cls(entry, tuple(primitives), unit.source_names)
 
     @classmethod
-    def left(cls, eqn: JaxprEqn, shape: tuple[int, ...], reason: str) -> "Finding":
+    def left(cls, eqn: JaxprEqn, kind: Kind, shape: tuple[int, ...], reason: str) -> "Finding":
         """For another library's norm that keeps its own code."""
-        entry = dataclasses.replace(_entry(eqn, shape, reason), notes=(_AS_WRITTEN,))
+        entry = dataclasses.replace(_entry(eqn, kind, shape, reason), notes=(_AS_WRITTEN,))
         return cls(entry, ())
 
     def within(self, scope: str) -> "Finding":
@@ -140,11 +140,11 @@ class Finding:
         )
 
 
-def _entry(eqn: JaxprEqn, shape: tuple[int, ...], reason: str | None) -> FusedCall:
+def _entry(eqn: JaxprEqn, kind: Kind, shape: tuple[int, ...], reason: str | None) -> FusedCall:
     name = str(eqn.source_info.name_stack)
     while (bare := _UNDER_GRAD.sub(r"\1", name)) != name:
         name = bare
-    return FusedCall(name.strip("/"), _caller(eqn), shape, (), reason)
+    return FusedCall(name.strip("/"), _caller(eqn), shape, (), reason, kind=kind)
 
 
 def _caller(eqn: JaxprEqn) -> str:

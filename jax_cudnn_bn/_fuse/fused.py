@@ -130,14 +130,14 @@ def pattern_names(disable: str | Iterable[str]) -> frozenset[str]:
 def _warn_of_no_effect(jaxpr: Any, left: tuple[Finding, ...]) -> None:
     if left:
         first, *_ = str(left[0].entry).splitlines()
-        message = f"fuse left every batch norm alone, and has no effect: {first}."
+        message = f"fuse left every norm alone, and has no effect: {first}."
     elif _is_differentiated(jaxpr):
         message = (
             "fuse got a function that is already differentiated, and has no effect on it. "
             "Fuse the model, and differentiate that: jax.grad(fuse(fn))."
         )
     else:
-        message = "fuse found no batch norm, and has no effect."
+        message = "fuse found no batch, group or instance norm, and has no effect."
     warnings.warn(message, stacklevel=4)
 
 

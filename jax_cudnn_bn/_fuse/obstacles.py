@@ -40,9 +40,9 @@ def _name(nodes: tuple[Node, ...]) -> str:
 def _reader(context: Context, unit: Unit, node: Node, value: Var) -> str:
     eqn, owner = node.eqn, context.owners.get(node)
     if owner and owner.norm.has_residual and owner.operands["residual"].sources[0] is value:
-        return "the value is another batch norm's residual"
+        return "the value is another norm's residual"
     if "unit" in eqn.params:
-        return "another batch norm follows"
+        return "another norm follows"
     if views.is_cast(node):
         return "the value is rounded to a narrower type on the way"
     if eqn.primitive is primitives.add_p and unit.norm.has_residual:

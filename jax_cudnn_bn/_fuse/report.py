@@ -1,4 +1,4 @@
-"""What `fuse` did with each batch norm, and a summary of that."""
+"""What `fuse` did with each norm, and a summary of that."""
 
 import collections
 import dataclasses
@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from jax_cudnn_bn._fuse import remedies
+from jax_cudnn_bn._ops.call import Kind
 
 _WIDTH = 100
 # For each of the summary's two parts.
@@ -14,17 +15,18 @@ _MOST_LINES = 20
 
 @dataclasses.dataclass(frozen=True)
 class FusedCall:
-    """One batch norm in a traced function.
+    """One norm in a traced function.
 
     Attributes:
       name: the enclosing named scopes, such as a Linen module's path. May be empty.
-      source: where the batch norm was called.
+      source: where the norm was called.
       shape: its input's shape.
       absorbed: what moved into the call from after the norm, in order.
       reason: why no more moved. None when the call ends in an activation or a pool.
       before: what moved into it, or was rewritten, from before the norm.
       passes: each pass of the call and of its gradient, with the backend that will run it.
       notes: what became of the layers around the norm, and why a pass is not on our kernels.
+      kind: "batch", "group" or "instance".
     """
 
     name: str
@@ -35,6 +37,7 @@ class FusedCall:
     before: tuple[str, ...] = ()
     passes: tuple[tuple[str, str], ...] = ()
     notes: tuple[str, ...] = ()
+    kind: Kind = "batch"
 
     @property
     def runs_on_kernels(self) -> bool:
@@ -50,12 +53,13 @@ class FusedCall:
         return dataclasses.replace(self, name="/".join(filter(None, [scope, self.name])))
 
     def __str__(self) -> str:
-        taken = [*self.before, "norm", *self.absorbed] if self.before else self.absorbed
+        taken = _work(self) if self.before else self.absorbed
         outcome = f"merged {' + '.join(taken)}" if taken else "left"
         reason = self.reason or (None if taken else "it has its activation already")
         if reason:
             outcome += f"; then {reason}" if taken else f": {reason}"
-        lines = [f"{self.name or self.source} {list(self.shape)}: {outcome}"]
+        kind = f", {self.kind} norm" * (self.kind != "batch")
+        lines = [f"{self.name or self.source} {list(self.shape)}{kind}: {outcome}"]
         if self.passes:
             lines.append(", ".join(f"{stage} on {backend}" for stage, backend in self.passes))
         return "\n  ".join([*lines, *self.notes])
@@ -66,7 +70,7 @@ class FusionReport:
     """It prints as a summary, with like norms in groups.
 
     Attributes:
-      calls: every batch norm that was found, in the order of the program.
+      calls: every norm that was found, in the order of the program.
       platform: the one that the report is for.
       unbound_axes: the names that the function uses and does not bind. Each counts as of size 1.
     """
@@ -86,7 +90,9 @@ class FusionReport:
 
     def __str__(self) -> str:
         on_kernels = sum(call.runs_on_kernels for call in self.calls)
-        lines = [f"{on_kernels} of {len(self.calls)} batch norms run on kernels"]
+        *kinds, last = sorted({call.kind for call in self.calls}) or ["batch"]
+        named = " and ".join(filter(None, [", ".join(kinds), last]))
+        lines = [f"{on_kernels} of {len(self.calls)} {named} norms run on kernels"]
         if folded := sum("fold" in call.before for call in self.calls):
             lines[0] += f", and {folded} folded into their layers"
         for name in self.unbound_axes:
@@ -96,6 +102,10 @@ class FusionReport:
         return "\n".join(lines)
 
 
+def _work(call: FusedCall) -> tuple[str, ...]:
+    return *call.before, "norm" if call.kind == "batch" else f"{call.kind} norm", *call.absorbed
+
+
 def _is_taken(call: FusedCall) -> bool:
     return (call.runs_on_kernels or "fold" in call.before) and not call.remedy
 
@@ -103,7 +113,7 @@ def _is_taken(call: FusedCall) -> bool:
 def _part(title: str, calls: Sequence[FusedCall], explains: bool) -> list[str]:
     groups = collections.defaultdict(list)
     for call in calls:
-        work = " + ".join([*call.before, "norm", *call.absorbed])
+        work = " + ".join(_work(call))
         groups[f"{work}, {_place(call)}", *(_explanation(call) if explains else ())].append(call)
     lines, shown = list[str](), 0
     ordered = sorted(groups.items(), key=lambda pair: (not pair[1][0].remedy, -len(pair[1])))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, primitives
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._fuse import checkpoints, nvidia, obstacles, stock
+from jax_cudnn_bn._fuse import checkpoints, deciding, nvidia, obstacles, stock
 from jax_cudnn_bn._fuse.convolutions import (
     excitation,
     fold,
@@ -71,7 +71,9 @@ _BY_READERS: Patterns = (
 )
 _LISTED = (name for name, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS))
 NAMES = tuple(
-    dict.fromkeys(["stock", *_LISTED, "depthwise", "squeeze", "product", "fold", "updates"])
+    dict.fromkeys(
+        ["stock", "group norm", *_LISTED, "depthwise", "squeeze", "product", "fold", "updates"]
+    )
 )
 
 _NORMS = tuple(stages.PAIRS)
@@ -139,9 +141,7 @@ def as_graph(jaxpr: Any, constants: Sequence[Any], scope: Scope, opens: bool = T
 
 
 def _find(written: Graph, scope: Scope) -> _Found:
-    definitions, left = (
-        ([], []) if "stock" in scope.disabled else stock.find_norms(written, scope.settings)
-    )
+    definitions, left = ([], []) if "stock" in scope.disabled else stock.find_norms(written, scope)
     definitions += [Unit.of(n.eqn).definition() for n in written.nodes if n.eqn.primitive in _NORMS]
     return _Found(written, definitions, Draft(written, definitions).finished(), left)
 
@@ -167,9 +167,14 @@ def _match(context: Context) -> dict[Node, Unit]:
     units = {node: _grown(context, layers, found[node]) for node in reversed(found)}
     context.owners |= units
     units = {node: units[node] for node in found}
-    for unit in units.values():
+    for node, unit in units.items():
         if not unit.is_left_to_xla:
             _apply((*_OUTPUT_CAST, *_BY_READERS), context, unit)
+            if reason := deciding.objection(unit):
+                units[node] = dataclasses.replace(
+                    found[node].copy(), is_declined=True, reason=reason
+                )
+                continue
             layers.claim(unit)
             if unit.reason is None and not (unit.norm.activation or unit.problem.layer):
                 unit.reason = obstacles.describe(context, unit)

@@ -41,7 +41,7 @@ _log = jax.make_user_context(None)
 def report(
     step: Callable[..., Any], /, *args: Any, platform: str | None = None, **kwargs: Any
 ) -> FusionReport:
-    """What will become of each batch norm in `step(*args, **kwargs)`. Computes and changes nothing.
+    """What will become of each norm in `step(*args, **kwargs)`. Computes and changes nothing.
 
     Args:
       step: any function that calls fused models, such as a jitted training step.
@@ -153,8 +153,8 @@ def _norm_at(graph: Graph, node: Node, is_fused: bool) -> Finding | None:
     if isinstance(primitive, stages.StagePrimitive) and primitive.stage in ("forward", "normalise"):
         unit = dataclasses.replace(Unit.of(node.eqn), reason=reason)
         return None if unit.norm.is_absent else Finding.of(unit)
-    shape = stock.shape_normalised_by(graph, node)
-    return None if shape is None else Finding.left(node.eqn, shape, reason)
+    found = stock.norm_at(graph, node)
+    return Finding.left(node.eqn, *found, reason) if found else None
 
 
 def _mesh_of(arrays: Iterable[Any]) -> Any:

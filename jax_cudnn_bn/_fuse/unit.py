@@ -1,4 +1,4 @@
-"""One batch norm, and the call that will take its place."""
+"""One norm, and the call that will take its place."""
 
 import dataclasses
 import functools
@@ -74,6 +74,7 @@ class Unit:
       twin: a second y, for all its readers but the first.
       carriers: the calls of layers near it that have no entry in the report, or that do its work.
       is_carried: whether one of those does all its work.
+      is_declined: whether its own code stays, since no kernel would run it in one pass.
       taken: the nodes whose work it now does.
       beside: other definitions that come with it.
       before, absorbed: what moved into the call, from before the norm and from after it.
@@ -94,6 +95,7 @@ class Unit:
     twin: Var | None = None
     carriers: list["Unit"] = dataclasses.field(default_factory=list)
     is_carried: bool = False
+    is_declined: bool = False
     taken: list[Node] = dataclasses.field(default_factory=list)
     beside: list[Node] = dataclasses.field(default_factory=list)
     before: list[str] = dataclasses.field(default_factory=list)
@@ -139,7 +141,8 @@ class Unit:
     @property
     def runs_as_written(self) -> bool:
         """Another library's frozen norm does, unless something has moved into it."""
-        return self.norm.is_stock and self.is_left_to_xla and not (self.taken or self.is_carried)
+        is_alone = self.is_left_to_xla and not (self.taken or self.is_carried)
+        return self.norm.is_stock and (is_alone or self.is_declined)
 
     @property
     def definitions(self) -> list[Node]:

@@ -52,7 +52,7 @@ def test_the_programs_meet_every_pattern(monkeypatch):
         "readers",
         "stock",
     }
-    unmet.add("shared max pool")
+    unmet |= {"shared max pool", "instance norm"}
     phrases = {
         "padding": "padded evenly",
         "explicit pad": "has moved into the next convolution",
@@ -70,6 +70,7 @@ def test_the_programs_meet_every_pattern(monkeypatch):
         for call in Program(seed).report("cuda").calls:
             notes = " ".join(call.notes)
             unmet -= {*call.absorbed} | ({*call.before} & {*rewriting.NAMES})
+            unmet -= {f"{call.kind} norm"} if call.passes else set()
             if any(known.name in call.before for known in KNOWN):
                 unmet.discard("input activation")
             unmet -= {name for name, phrase in phrases.items() if phrase in notes}

@@ -213,9 +213,7 @@ def _bare(axes):
 
 OTHER_NORMS = {
     "layer": _other(nn.LayerNorm()),
-    "group": _other(nn.GroupNorm(2)),
-    "instance": _other(nn.InstanceNorm(epsilon=0.1)),
     "rms": _other(nn.RMSNorm()),
     "bare layer": _bare(-1),
-    "bare instance": _bare(1),
+    "bare layer over whole examples": lambda x, *_: _bare(tuple(range(1, x.ndim)))(x),
 }

@@ -1,4 +1,7 @@
-"""A per-channel bias just before a norm only moves its mean."""
+"""A bias just before a norm only moves its mean, if the statistics do not span any of its axes.
+
+So a group or instance norm also takes a vector for each example, such as a time step's.
+"""
 
 import functools
 from typing import NamedTuple
@@ -15,7 +18,7 @@ from jax_cudnn_bn._fuse.patterns import max_pool
 from jax_cudnn_bn._fuse.unit import Operand, Unit
 from jax_cudnn_bn._fuse.views import Path
 from jax_cudnn_bn._ops.problem import Problem
-from jax_cudnn_bn._primitives import offset
+from jax_cudnn_bn._primitives import offset, placement
 
 
 class Bias(NamedTuple):
@@ -26,10 +29,12 @@ class Bias(NamedTuple):
     spread: Spread
     path: Path
 
-    def operand(self, problem: Problem) -> Operand:
+    def operand(self, unit: Unit) -> Operand:
+        problem, like_x = unit.problem, type_of(unit.tail.start)
+
         def vector(source: jax.Array) -> jax.Array:
             bias = self.spread.array(source).squeeze(problem.reduced_axes)
-            return jnp.broadcast_to(bias.astype(problem.stats_dtype), problem.stats_shape)
+            return placement.per_channel(bias, problem, like_x)
 
         return Operand((self.spread.source,), vector)
 
@@ -58,20 +63,25 @@ def absorb(context: Context, unit: Unit) -> None:
         or 0 in problem.shape
     ):
         return
-    source = matching.private_source(context.graph, unit.head)
-    found = source and find(context.graph, source[0], problem)
-    if not found or not context.is_free(found.node):
+    found = _all_before(context, unit)
+    if not found:
         return
-    is_shared = _is_shared(problem, found)
+    is_merged = problem.norm.merged_channels > 1
+    is_shared = not is_merged and all(_is_shared(problem, each) for each in found)
     if problem.mask_shape is not None:
         unit.notes.append("the bias before it stays, since it also shifts what the mask leaves out")
+        return
+    if is_merged and problem.norm.replicas.names:
+        unit.notes.append("the bias before it stays, since its groups span replicas")
         return
     if not is_shared and max_pool.find(context, unit):
         unit.notes.append("the bias before it stays, since replicas may differ and a pool follows")
         return
-    unit.start_at(Path.at(found.value) + found.path, [found.node])
+    unit.start_at(Path.at(found[-1].value) + found[-1].path, [each.node for each in found])
     unit.before.insert(0, "bias")
-    bias = found.operand(problem)
+    bias, *others = (each.operand(unit) for each in found)
+    for other in others:
+        bias = bias.combined(jnp.add, other)
     if problem.norm.frozen:
         unit.operands["mean"] = unit.operands["mean"].combined(jnp.subtract, bias)
         return
@@ -80,6 +90,18 @@ def absorb(context: Context, unit: Unit) -> None:
         unit.run = functools.partial(offset.outside, unit.run)
     else:
         unit.problem = problem.replace(has_offset=True)
+
+
+def _all_before(context: Context, unit: Unit) -> list[Bias]:
+    """The nearest first."""
+    found, head = [], unit.head
+    while source := matching.private_source(context.graph, head):
+        bias = find(context.graph, source[0], unit.problem)
+        if not bias or not context.is_free(bias.node):
+            break
+        found.append(bias)
+        head = Path.at(bias.value) + bias.path
+    return found
 
 
 def _is_shared(problem: Problem, bias: Bias) -> bool:

@@ -98,6 +98,8 @@ class Layers:
         """It comes with the path from its result to the unit's x."""
         if unit.head is None or unit.problem.layers or "offset" in unit.operands:
             return None
+        if unit.norm.is_per_example:  # The layer would measure the whole batch's channels.
+            return None
         path = matching.upstream(self._context.graph, unit.head.start) + unit.head
         if (layer := self._by_result.get(path.start)) is None:
             return None
@@ -112,6 +114,7 @@ class Layers:
         return (
             convolution is not None
             and _is_plain(unit)
+            and not unit.norm.is_per_example
             and unit.problem.stats_axes == (convolution.channel_axis,)
             and not self._waits(list(convolution.operands.values()), unit.y, *unit.results)
             and not deciding.refusal(unit, unit.problem.replace(layer=convolution.record))

@@ -41,7 +41,7 @@ def absorb(context: Context, unit: Unit) -> None:
     added = bias.find(graph, head, problem)
     if added and context.is_free(added.node):
         unit.start_at(Path.at(added.value) + head, [added.node, *found.nodes])
-        unit.operands["input_bias"] = added.operand(problem)
+        unit.operands["input_bias"] = added.operand(unit)
         unit.take_source(problem, "bias", found.activation.name)
     else:
         unit.start_at(head, found.nodes)

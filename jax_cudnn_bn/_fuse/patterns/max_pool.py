@@ -117,7 +117,7 @@ def _may_pool_first(unit: Unit) -> bool:
     return (
         (unit.is_training or unit.is_left_to_xla)
         and not (problem.mask_shape or problem.branch_shape or problem.has_offset or problem.layers)
-        and not norm.has_residual
+        and not (norm.has_residual or norm.is_per_example)
         and (norm.activation is None or norm.activation.keeps_order)
         and norm.copy_dtype is None
         and not route.is_pinned(problem)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import jax
 from jax import lax
@@ -14,23 +14,52 @@ from jax_cudnn_bn._ops import expressions
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """An index that runs along an axis of the norm's result, or else of what a `sum` reads."""
+    """An index that runs along an axis of the norm's result, or else of what a `sum` reads.
+
+    Where that axis is `Split`, it runs over the groups or over the members of one.
+    """
 
     position: int
     size: int
     sum: Node | None = None
+    part: Literal["group", "member"] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Mixed:
     """The index along one `axis` of a reshape's operand, as it is computed from several others."""
 
-    parts: tuple["Axis | Mixed", ...]
+    parts: tuple["Entry", ...]
     reshape: Node
     axis: int
+    size: int
 
 
-Index = tuple[int | Axis | Mixed, ...]
+@dataclasses.dataclass(frozen=True)
+class Joined:
+    """One index of which these are the digits, the most significant first."""
+
+    parts: tuple[Axis | Mixed, ...]
+
+
+Entry = Axis | Mixed | Joined
+Index = tuple[int | Entry, ...]
+
+
+class Split(NamedTuple):
+    """The channel axis of a group norm's result, in `groups` of so many `members`."""
+
+    position: int
+    groups: int
+    members: int
+
+    @property
+    def group(self) -> Axis:
+        return Axis(self.position, self.groups, part="group")
+
+    @property
+    def member(self) -> Axis:
+        return Axis(self.position, self.members, part="member")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,8 +76,11 @@ class Element:
         return cls(value, tuple(0 if size == 1 else entry for size, entry in sizes))
 
     @classmethod
-    def each(cls, value: Atom) -> "Element":
-        return cls.at(value, [Axis(*pair) for pair in enumerate(type_of(value).shape)])
+    def each(cls, value: Atom, split: Split | None = None) -> "Element":
+        index: list[int | Entry] = [Axis(*pair) for pair in enumerate(type_of(value).shape)]
+        if split:
+            index[split.position] = _joined([split.group] * (split.groups > 1) + [split.member])
+        return cls.at(value, index)
 
     def __eq__(self, other: object) -> bool:  # A literal cannot be compared or hashed.
         return isinstance(other, Element) and (self.value is other.value) & (
@@ -72,7 +104,7 @@ class Element:
         for axis, entry in reversed(list(enumerate(self.index))):
             if isinstance(entry, int):
                 array = lax.index_in_dim(array, entry, axis, keepdims=False)
-        positions = [entry.position for entry in self.index if isinstance(entry, Axis)]
+        positions = [position for position in self.positions if position is not None]
         array = lax.transpose(array, sorted(range(array.ndim), key=positions.__getitem__))
         return lax.expand_dims(array, [axis for axis in range(rank) if axis not in positions])
 
@@ -92,19 +124,37 @@ class Element:
     @property
     def positions(self) -> list[int | None]:
         """For each axis of the value, the axis of the norm's result that it runs along."""
-        return [entry.position if isinstance(entry, Axis) else None for entry in self.index]
+        firsts = (digits(entry)[0] if digits(entry) else None for entry in self.index)
+        return [first.position if isinstance(first, Axis) else None for first in firsts]
+
+    def is_aligned_with(self, y: "Element") -> bool:
+        """Whether each axis that it runs along is a whole one of y's."""
+        return all(isinstance(entry, int) or entry in y.index for entry in self.index)
 
 
 def axes_in(index: Index) -> frozenset[Axis]:
     running = (entry for entry in index if not isinstance(entry, int))
-    return frozenset().union(*(axes_in(e.parts) if isinstance(e, Mixed) else [e] for e in running))
+    return frozenset().union(*([e] if isinstance(e, Axis) else axes_in(e.parts) for e in running))
+
+
+def digits(entry: int | Entry) -> tuple[Axis | Mixed, ...]:
+    return () if isinstance(entry, int) else entry.parts if isinstance(entry, Joined) else (entry,)
+
+
+def _joined(parts: list[Any]) -> int | Entry:
+    return Joined(tuple(parts)) if parts[1:] else parts[0] if parts else 0
+
+
+def sources(graph: Graph, element: Element) -> list[Element]:
+    """The element, and what it was before each operation that only moved or widened it."""
+    found = [element]
+    while (node := graph.producer(element.value)) and (earlier := before(node, element.index)):
+        found.append(element := earlier)
+    return found
 
 
 def source(graph: Graph, element: Element) -> Element:
-    """The element before all that only moved or widened it."""
-    while (node := graph.producer(element.value)) and (earlier := before(node, element.index)):
-        element = earlier
-    return element
+    return sources(graph, element)[-1]
 
 
 def before(node: Node, index: Index) -> Element | None:
@@ -143,10 +193,34 @@ def _before_reshape(node: Node, index: Index) -> Element | None:
     (operand,), shape = node.eqn.invars, type_of(node.result).shape
     labels = views.axis_labels(node.eqn)
     lost = tuple(e for e, a, n in zip(index, labels, shape, strict=True) if a is None and n != 1)
-    if any(isinstance(entry, int) for entry in lost) or not all(a.sum for a in axes_in(lost)):
+    if any(isinstance(entry, int) for entry in lost):
         return None
-    kept, axes = dict(zip(labels, index, strict=True)), range(type_of(operand).ndim)
-    return Element.at(operand, [kept.get(a, Mixed(lost, node, a)) for a in axes])  # type: ignore[arg-type]
+    if not all(axis.sum for axis in axes_in(lost)):
+        return _regrouped(node, index) if any(axis.part for axis in axes_in(index)) else None
+    kept: dict[Any, Any] = dict(zip(labels, index, strict=True))
+    sizes = enumerate(type_of(operand).shape)
+    return Element.at(operand, [kept.get(a, Mixed(lost, node, a, n)) for a, n in sizes])  # type: ignore[arg-type]
+
+
+def _regrouped(node: Node, index: Index) -> Element | None:
+    """Deals the digits of a split index out to the operand's axes. Only a sum's may be cut."""
+    (operand,), found = node.eqn.invars, []
+    pending = [digit for entry in index for digit in digits(entry)]
+    if math.prod(digit.size for digit in pending) != type_of(operand).size:
+        return None
+    for axis, size in enumerate(type_of(operand).shape):
+        parts = []
+        while size > 1:
+            digit = pending.pop(0)
+            if size % digit.size:
+                if digit.size % size or not all(a.sum for a in axes_in((digit,))):
+                    return None
+                pending.insert(0, Mixed((digit,), node, axis + 1, digit.size // size))
+                digit = Mixed((digit,), node, axis, size)
+            parts.append(digit)
+            size //= digit.size
+        found.append(_joined(parts))
+    return Element(operand, tuple(found))
 
 
 def _before_slice(node: Node, index: Index) -> Element | None:

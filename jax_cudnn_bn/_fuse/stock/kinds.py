@@ -43,7 +43,7 @@ def is_training(
     """Under a vmap the examples can lie on any axis, and only a running average shows them."""
     if sample and _is_averaged(graph, statistics.values("var", sample)):
         return True
-    return statistics.spans_examples and not _is_other_norm(graph, found)
+    return statistics.spans_examples and not is_other_norm(graph, found)
 
 
 def _is_averaged(graph: Graph, variances: Iterable[Element]) -> bool:
@@ -61,7 +61,7 @@ def _is_averaged(graph: Graph, variances: Iterable[Element]) -> bool:
     return False
 
 
-def _is_other_norm(graph: Graph, found: Normalisation) -> bool:
+def is_other_norm(graph: Graph, found: Normalisation) -> bool:
     """A layer norm's scale varies along the axes that it reduces. Weights are standardised too."""
     path = matching.downstream(graph, found.y)
     node = graph.only_reader(path.end)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import jax.numpy as jnp
 from jax.extend.core import Var, primitives
@@ -11,7 +11,7 @@ from jax_cudnn_bn._fuse import matching, views
 from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of, variables
 from jax_cudnn_bn._fuse.stock import elements
 from jax_cudnn_bn._fuse.stock.algebra import Algebra
-from jax_cudnn_bn._fuse.stock.elements import Axis, Element
+from jax_cudnn_bn._fuse.stock.elements import Axis, Element, Split
 from jax_cudnn_bn._fuse.stock.polynomial import Polynomial
 
 ROOTS = (primitives.rsqrt_p, primitives.sqrt_p, primitives.pow_p)
@@ -28,6 +28,7 @@ class Normalisation:
       last: the node that computes y.
       scale, bias, mean: polynomials in elements that vary only along the channels.
       parts: all such elements that y is computed through.
+      split: if the scale and the bias may also vary among the channels that share a variance.
     """
 
     last: Node
@@ -38,6 +39,7 @@ class Normalisation:
     var: Element
     epsilon: float
     parts: tuple[Element, ...]
+    split: Split | None
 
     @property
     def y(self) -> Var:
@@ -50,7 +52,7 @@ class Normalisation:
     @property
     def shares_x(self) -> bool:
         """Whether x is repeated along an axis of the parameters, as under an ensemble's `vmap`."""
-        return self.x.axes != Element.each(self.y).axes
+        return self.x.axes != Element.each(self.y, self.split).axes
 
     @property
     def channel_axes(self) -> tuple[int, ...]:
@@ -102,6 +104,35 @@ def candidates(graph: Graph, root: Node) -> Iterator[list[Normalisation]]:
             found = (_match(_Affine(graph, tensor, root), last) for last in reversed(ends))
             if matches := [match for match in found if match]:
                 yield matches
+
+
+def split_candidates(
+    graph: Graph, root: Node, splits_of: Callable[[Var], Iterable[Split]]
+) -> Iterator[Normalisation]:
+    """The same for a group norm, in the shape in which its channels are one axis."""
+    if abs(_exponent(graph, root)) != 0.5 or not _is_plain(root.result):
+        return
+    for product, operand in _products(graph, root):
+        ends = _ends(graph, product, (*_ARITHMETIC, "reshape"))
+        tries = [(last, split) for last in ends for split in splits_of(last.result)][::-1]
+        for tensor in _tensors(graph, operand, type_of(root.result).size) if tries else ():
+            for last, split in tries:
+                if found := _match_split(graph, root, tensor, last, split):
+                    yield found
+
+
+def _match_split(
+    graph: Graph, root: Node, tensor: Element, last: Node, split: Split
+) -> Normalisation | None:
+    """x is the earliest form of the tensor that has y's axes, and so perhaps its narrowest."""
+    found, y = _match(_Affine(graph, tensor, root), last, split), Element.each(last.result, split)
+    if found is None:
+        return None
+    forms = [form for form in elements.sources(graph, found.x) if form.is_aligned_with(y)]
+    if forms and forms[-1] != found.x:
+        found = _match(_Affine(graph, forms[-1], root), last, split)
+    operands = (found.x, *found.scale.symbols, *found.bias.symbols) if found else ()
+    return found if all(element.is_aligned_with(y) for element in operands) else None
 
 
 def in_terms_of(
@@ -159,10 +190,10 @@ def _tensors(graph: Graph, value: Var, channels: int) -> Iterator[Element]:
             found += [] if is_residual and element.size > channels else sources
 
 
-def _ends(graph: Graph, node: Node) -> Iterator[Node]:
+def _ends(graph: Graph, node: Node, kinds: Container[str] = _ARITHMETIC) -> Iterator[Node]:
     """A product, and the arithmetic that is the only use of it."""
     for _ in range(_MOST_NODES):
-        if node.name in _ARITHMETIC and _is_plain(node.result):
+        if node.name in kinds and _is_plain(node.result):
             yield node
         reader = graph.only_reader(node.result)
         if reader is None or not (reader.name in _ARITHMETIC or _moves(reader)):
@@ -170,8 +201,8 @@ def _ends(graph: Graph, node: Node) -> Iterator[Node]:
         node = reader
 
 
-def _match(algebra: _Affine, last: Node) -> Normalisation | None:
-    y = Element.each(last.result)
+def _match(algebra: _Affine, last: Node, split: Split | None = None) -> Normalisation | None:
+    y = Element.each(last.result, split)
     polynomial = algebra.of(y)
     roots = [symbol for symbol in polynomial.symbols if isinstance(symbol, _InverseRoot)]
     xs = [s for s in polynomial.symbols if isinstance(s, Element) and s.value is algebra.x.value]
@@ -180,8 +211,9 @@ def _match(algebra: _Affine, last: Node) -> Normalisation | None:
     (root,), (x,) = roots, xs
     var, epsilon = _without_epsilon(algebra.graph, root.operand)
     per_channel = var.axes | (y.axes - x.axes)
+    allowed = per_channel | {split.member} if split else per_channel
     others = (symbol for symbol in polynomial.symbols if symbol not in (root, x))
-    if not all(symbol.axes <= per_channel for symbol in others) or per_channel > var.axes >= x.axes:
+    if not all(symbol.axes <= allowed for symbol in others) or per_channel > var.axes >= x.axes:
         return None
 
     by_degree: dict[tuple[int, int], list] = {}
@@ -203,6 +235,7 @@ def _match(algebra: _Affine, last: Node) -> Normalisation | None:
         var=var,
         epsilon=epsilon,
         parts=tuple(element for element in algebra.known if element.axes <= var.axes),
+        split=split,
     )
 
 

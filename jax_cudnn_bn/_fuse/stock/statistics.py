@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -80,11 +80,12 @@ class Statistics(Algebra):
     Attributes:
       spans_examples: whether x is summed over a leading or a named axis.
       is_weighted: whether x's squares are summed over each channel, times something else.
+      is_masked: whether a mask takes part.
     """
 
     def __init__(self, graph: Graph, found: Normalisation) -> None:
         super().__init__(graph, found.x)
-        self.spans_examples = self.is_weighted = False
+        self.spans_examples = self.is_weighted = self.is_masked = False
         self._found = found
         self._rows = math.prod(axis.size for axis in found.x.axes - found.channels)
         # A reciprocal of the count has been rounded.
@@ -150,6 +151,7 @@ class Statistics(Algebra):
         return None
 
     def _bit(self, mask: Element, selects: bool) -> Polynomial:
+        self.is_masked = True
         return Polynomial.symbol(_Bit(elements.source(self.graph, mask), selects))
 
     def _sum(self, node: Node, element: Element) -> Polynomial | None:
@@ -227,19 +229,33 @@ class Statistics(Algebra):
         # The sum's indices, as the axes of y that they run along.
         pairs = list(zip(x.index, self.x.index, strict=True))
         for own, wanted in pairs:
-            is_reduced = isinstance(wanted, Axis) and wanted not in self._found.channels
-            is_summed = not isinstance(own, int) and elements.axes_in((own,)) <= total.summed
-            if not (is_summed if is_reduced else own == wanted):
+            summed = _runs(own, lambda axes: axes <= total.summed)
+            if summed != _runs(wanted, self._found.channels.isdisjoint):
                 return None
         mask = None
         for bit in bits:
             index = tuple(
                 dict(pairs).get(e) if not isinstance(e, int) else e for e in bit.mask.index
             )
-            if None in index or any(isinstance(own, elements.Mixed) for own, _ in pairs):
+            if None in index or not all(isinstance(own, int | Axis) for own, _ in pairs):
                 return None
             mask = Element(bit.mask.value, index)  # type: ignore[arg-type]
         return count * Polynomial.symbol(_Moment(power, Sample(mask)))
+
+
+def _runs(entry: Any, is_reduced: Callable[[frozenset[Axis]], bool]) -> list[Any]:
+    """An index's digits, with each run of reduced ones as its length."""
+    if isinstance(entry, int):
+        return [("at", entry)]
+    found: list[Any] = []
+    for digit in elements.digits(entry):
+        if not is_reduced(elements.axes_in((digit,))):
+            found.append(digit)
+        elif found and isinstance(found[-1], int):
+            found[-1] *= digit.size
+        else:
+            found.append(digit.size)
+    return found
 
 
 def _count(mask: Element) -> Polynomial:

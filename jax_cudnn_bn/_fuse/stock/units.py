@@ -14,14 +14,15 @@ from jax_cudnn_bn._fuse import views
 from jax_cudnn_bn._fuse.draft import Draft
 from jax_cudnn_bn._fuse.findings import Finding
 from jax_cudnn_bn._fuse.graph import Graph, Node, type_of
-from jax_cudnn_bn._fuse.stock import kinds, normalisation
+from jax_cudnn_bn._fuse.scope import Scope
+from jax_cudnn_bn._fuse.stock import kinds, normalisation, per_example
 from jax_cudnn_bn._fuse.stock.elements import Element
 from jax_cudnn_bn._fuse.stock.normalisation import ROOTS, Normalisation
 from jax_cudnn_bn._fuse.stock.polynomial import Polynomial
 from jax_cudnn_bn._fuse.stock.statistics import Sample, Statistics
 from jax_cudnn_bn._fuse.unit import Measurement, Operand, Result, Unit, bind, unit_at
 from jax_cudnn_bn._fuse.views import Move, Path
-from jax_cudnn_bn._ops.call import Call, Norm, Surroundings
+from jax_cudnn_bn._ops.call import Call, Kind, Norm, Surroundings
 from jax_cudnn_bn._ops.operands import Arrays, only
 from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._primitives import placement, stages
@@ -30,17 +31,18 @@ _OTHER_STATISTICS = "its statistics are not simply the mean and biased variance 
 _SHARED_INPUT = (
     "several sets of parameters share its input, whose statistics XLA computes just once"
 )
-REASONS_TO_LEAVE = (_OTHER_STATISTICS, _SHARED_INPUT)
+_MASKED = "only a batch norm is taken with a mask"
+REASONS_TO_LEAVE = (_OTHER_STATISTICS, _SHARED_INPUT, _MASKED)
 _WEIGHTED = "XLA computes its weighted statistics"
 
 
-def find_norms(graph: Graph, settings: config.Settings) -> tuple[list[Node], list[Finding]]:
-    """The definitions that take the place of norms, and the batch norms that must stay."""
+def find_norms(graph: Graph, scope: Scope) -> tuple[list[Node], list[Finding]]:
+    """The definitions that take the place of norms, and the norms that must stay."""
     found, definitions, left = Draft(graph), [], []
     for root in graph.nodes:
         # A gradient reads a norm's intermediate values, so XLA would compute them all the same.
         if root.eqn.primitive in ROOTS and not _compat.is_differentiated(root.eqn):
-            for outcome in _at_root(found, root, settings):
+            for outcome in _at_root(found, root, scope):
                 if isinstance(outcome, Finding):
                     left.append(outcome)
                 else:
@@ -49,19 +51,43 @@ def find_norms(graph: Graph, settings: config.Settings) -> tuple[list[Node], lis
     return definitions, left
 
 
-def shape_normalised_by(graph: Graph, node: Node) -> tuple[int, ...] | None:
-    """If the node is a batch norm's root, even in a program that has been differentiated."""
+def norm_at(graph: Graph, node: Node) -> tuple[Kind, tuple[int, ...]] | None:
+    """The kind and shape of the norm whose root it is, even in a differentiated program."""
     if node.eqn.primitive in ROOTS:
-        for outcome in _at_root(Draft(graph), node, config.current()):
+        for outcome in _at_root(Draft(graph), node, Scope.current(frozenset())):
             if isinstance(outcome, Finding):
-                return outcome.entry.shape
+                return outcome.entry.kind, outcome.entry.shape
             if unit := unit_at(outcome):
-                return unit.problem.shape
+                return unit.norm.kind, unit.problem.shape
     return None
 
 
-def _at_root(found: Draft, root: Node, settings: config.Settings) -> Iterable[Node | Finding]:
-    graph, left = found.graph, None
+def _per_example(
+    found: Draft, root: Node, matches: Iterable[Normalisation], settings: config.Settings
+) -> Node | Finding | None:
+    """Whatever else reads such a norm's statistics keeps their code."""
+    left = None
+    for match in matches:
+        norm = _Norm(found.graph, match, settings, **per_example.fields(match) or {})
+        statistics = Statistics(found.graph, match)
+        sample = statistics.sample()
+        if not sample or sample.mask or not statistics.normalises_by(match, sample):
+            is_masked = statistics.is_masked or statistics.is_weighted
+            left = left or norm.left(root, _MASKED if is_masked else _OTHER_STATISTICS)
+        elif _varies_like_x(match):
+            node = norm.by_own(sample, {})
+            if not found.needs(node.eqn.invars, node.eqn.outvars):
+                return node
+    return left
+
+
+def _at_root(found: Draft, root: Node, scope: Scope) -> Iterable[Node | Finding]:
+    graph, settings = found.graph, scope.settings
+    takes_others = "group norm" not in scope.disabled
+    groups = per_example.group_norms(graph, root) if takes_others else ()
+    if isinstance(left := _per_example(found, root, groups, settings), Node):
+        yield left
+        return
     for matches in normalisation.candidates(graph, root):
         matches = [match for match in matches if not match.shares_x] or matches
         longest = matches[0]
@@ -74,21 +100,32 @@ def _at_root(found: Draft, root: Node, settings: config.Settings) -> Iterable[No
         statistics = Statistics(graph, longest)
         sample = statistics.sample()
         if not (is_frozen or kinds.is_training(graph, longest, statistics, sample)):
+            if (
+                takes_others
+                and not left
+                and sample
+                and per_example.is_instance_norm(graph, longest)
+            ):
+                alike = [match for match in matches if per_example.fields(match)]
+                if outcome := _per_example(found, root, alike, settings):
+                    yield outcome
+                    return
             continue
         if longest.shares_x:
-            left = left or Finding.left(root.eqn, shape, _SHARED_INPUT)
+            left = left or Finding.left(root.eqn, "batch", shape, _SHARED_INPUT)
             continue
         if sample is None and statistics.is_weighted:
             # The kernels' masks hold only 0 and 1, and a float's values are not known yet.
             yield _Norm(graph, longest, settings).by_given(notes=[_WEIGHTED])
             return
         if sample is None:
-            left = left or Finding.left(root.eqn, shape, _OTHER_STATISTICS)
+            left = left or Finding.left(root.eqn, "batch", shape, _OTHER_STATISTICS)
             continue
         # Under a mask our training call would hide a NaN that the original passes on.
         for match in matches if sample.mask is None else ():
             if statistics.normalises_by(match, sample) and _varies_like_x(match):
-                node = _Norm(graph, match, settings).by_own(statistics, sample)
+                norm = _Norm(graph, match, settings)
+                node = norm.by_own(sample, norm.results(statistics, sample))
                 if not found.needs(node.eqn.invars, node.eqn.outvars):
                     yield node
                     return
@@ -114,20 +151,23 @@ def _varies_like_x(found: Normalisation) -> bool:
 
 
 class _Norm:
-    def __init__(self, graph: Graph, found: Normalisation, settings: config.Settings) -> None:
+    def __init__(
+        self, graph: Graph, found: Normalisation, settings: config.Settings, **fields: Any
+    ) -> None:
         reader = graph.only_reader(found.y)
         self._found, self._y = found, reader.result if reader and views.is_cast(reader) else found.y
         y = type_of(self._y)
         self._x = y.update(dtype=type_of(found.x.value).dtype)
         norm = Norm(found.channel_axes, y.dtype, found.epsilon, is_stock=True)
-        call = Call(norm, settings, Surroundings("unknown", convolutions=True))
+        call = Call(norm, settings, Surroundings("unknown", convolutions=True)).with_norm(**fields)
         self._problem = Problem.of(call.with_settings(forward_mode=True), {"x": self._x})
 
-    def by_own(self, statistics: Statistics, sample: Sample) -> Node:
+    def left(self, root: Node, reason: str) -> Finding:
+        return Finding.left(root.eqn, self._problem.norm.kind, self._problem.shape, reason)
+
+    def by_own(self, sample: Sample, results: dict[Var, Result]) -> Node:
         problem = self._problem.with_norm(replicas=sample.replicas)
-        return self._unit(
-            stages.training, problem, self._statistics(statistics, sample)
-        ).definition()
+        return self._unit(stages.training, problem, results).definition()
 
     def by_given(self, frozen: bool = False, **fields: Any) -> Node:
         problem = self._problem.with_norm(frozen=frozen)
@@ -156,7 +196,7 @@ class _Norm:
             spoilt = found["count"] / found["count"]
             return {name: found[name] * spoilt for name in ("mean", "var")}
 
-        results = self._statistics(statistics, sample)
+        results = self.results(statistics, sample)
         return Measurement(self._found.last.eqn, problem, operands, results, run)
 
     def _unit(
@@ -187,7 +227,7 @@ class _Norm:
     def _vector(self, operand: Element | Polynomial) -> Operand:
         polynomial = operand if isinstance(operand, Polynomial) else Polynomial.symbol(operand)
         problem, elements = self._problem, polynomial.symbols
-        shape, dtype = problem.stats_shape, problem.stats_dtype
+        dtype = problem.stats_dtype
 
         def make(*values: jax.Array) -> jax.Array:
             pairs = zip(elements, values, strict=True)
@@ -198,11 +238,11 @@ class _Norm:
                 factors += [coefficient] * (coefficient != 1 or not factors)
                 terms.append(functools.reduce(jnp.multiply, factors))
             total = functools.reduce(jnp.add, terms) if terms else 0
-            return jnp.broadcast_to(jnp.asarray(total, dtype), shape)
+            return placement.per_channel(total, problem, self._x)
 
         return Operand(tuple(element.value for element in elements), make)
 
-    def _statistics(self, statistics: Statistics, sample: Sample) -> dict[Var, Result]:
+    def results(self, statistics: Statistics, sample: Sample) -> dict[Var, Result]:
         axes = self._problem.stats_axes
         return {
             element.value: Result(name, functools.partial(element.from_vector, axes=axes))  # type: ignore[misc]

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 import jax_cudnn_bn as bn
+from tests.support import group_norms
 from tests.support.stock_norms import ALTERED, OTHER_NORMS, STANDARD
 
 CHANNELS = 8
@@ -122,6 +123,34 @@ STOCK_NORMS = list(
 _WITH_GIVEN_STATISTICS = [
     _stock(ALTERED[name])
     for name in ("renormalised after a warm-up", "stopped mean", "masked", "times weights")
+]
+
+
+def _own_group_norm(s):
+    options = {"num_groups": 4, "axis_name": s.axis_name}
+    return s.to(bn.group_norm(s.h, s.p["scale"], s.p["bias"], **options))
+
+
+GROUP_NORMS = [
+    *map(_stock, [*group_norms.GROUP.values(), *group_norms.INSTANCE.values()] * 2),
+    *[_own_group_norm] * 4,
+    *map(_stock, group_norms.ALTERED.values()),
+]
+
+
+def _embedding(s, row=0):
+    """A vector for each example."""
+    return (s.p["data"][:, row, :1, None] * s.p["shift"]).astype(s.h.dtype)
+
+
+MODULATIONS = [
+    lambda s: s.to(s.h * (1 + _embedding(s)) + _embedding(s, 1)),
+    lambda s: s.to(_embedding(s) * s.h),
+    lambda s: s.to(s.h - _embedding(s)),
+    # Near misses.
+    lambda s: s.to(s.h * (1 + s.h.mean((1, 2), keepdims=True))),
+    lambda s: s.to(s.h * (1 + s.skip[:, :1])),
+    lambda s: s.to(s.h * _embedding(s) + s.h),
 ]
 
 
@@ -445,6 +474,13 @@ def block(rng):
         if rng.random() < 0.4:
             steps += [rng.choice(EXCITATIONS), rng.choice(LAYERS[:6]), *norm()]
         return [*steps, *maybe(0.3, READERS)]
+    if rng.random() < 0.2:  # A group or instance norm, as in a diffusion model.
+        before = [*maybe(0.4, LAYERS + DEPTHWISE), *maybe(0.1, ACTIVATIONS), *maybe(0.6, BIASES)]
+        before += maybe(0.5, [lambda s: s.to(s.h + _embedding(s, 2))])
+        after = [*maybe(0.4, MODULATIONS), *maybe(0.1, BETWEEN), *maybe(0.2, BRANCHES)]
+        after += [step for steps in maybe(0.3, ADDS) for step in steps]
+        after += [*maybe(0.9, ACTIVATIONS[:16] * 3 + ACTIVATIONS), *maybe(0.4, READERS + DEPTHWISE)]
+        return [_start_block, *before, rng.choice(GROUP_NORMS), *after]
     return [
         _start_block,
         *maybe(0.5, LAYERS),
