@@ -22,19 +22,33 @@ from benchmarks.models import (
     equinox_resnet,
     linen_conformer,
     linen_densenet,
+    linen_diffusion,
+    linen_pointnet,
     linen_resnet,
     linen_unet,
+    linen_yolo,
     nnx_mobilenet,
     results,
     zoos,
 )
-from benchmarks.models.case import Case, Data, Phase
-from benchmarks.models.model import SIDE, WITH_OUR_LAYER, Model, Variant
+from benchmarks.models.case import Case, Data
+from benchmarks.models.model import SIDE, WITH_OUR_LAYER, Model, Phase, Variant
 from jax_cudnn_bn import _timing
 
 MODELS: dict[str, Callable[..., Model]] = {
     "resnet50": linen_resnet.resnet50,
-    "resnet50_default_dtype": functools.partial(linen_resnet.resnet50, norm_dtype=None),
+    "resnet50_default_dtype": functools.partial(linen_resnet.resnet50, has_norm_dtype=False),
+    "resnet50_float32": functools.partial(linen_resnet.resnet50, dtype="float32"),
+    "resnet50_float16": functools.partial(linen_resnet.resnet50, dtype="float16"),
+    "resnet50_stored_bfloat16": functools.partial(linen_resnet.resnet50_stored_in, "bfloat16"),
+    "resnet50_stored_float16": functools.partial(linen_resnet.resnet50_stored_in, "float16"),
+    "resnet50_group_norm": linen_resnet.resnet50_group_norm,
+    "small_resnet": linen_resnet.small_resnet,
+    "pointnet": linen_pointnet.pointnet,
+    "yolo": linen_yolo.backbone,
+    "diffusion_unet": linen_diffusion.unet,
+    "diffusion_unet_float32": functools.partial(linen_diffusion.unet, dtype="float32"),
+    "latent_decoder": linen_diffusion.decoder,
     "densenet121": linen_densenet.densenet121,
     "unet": linen_unet.unet,
     "mobilenet_v3": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.MOBILENET_V3),
@@ -42,9 +56,13 @@ MODELS: dict[str, Callable[..., Model]] = {
     "mobilenet_v2_float32": functools.partial(
         nnx_mobilenet.mobilenet, nnx_mobilenet.MOBILENET_V2_FLOAT32
     ),
+    "mobilenet_v2_float16": functools.partial(
+        nnx_mobilenet.mobilenet, nnx_mobilenet.MOBILENET_V2_FLOAT16
+    ),
     "efficientnet_b0": functools.partial(nnx_mobilenet.mobilenet, nnx_mobilenet.EFFICIENTNET_B0),
     "conformer": linen_conformer.conformer,
     "resnet18": equinox_resnet.resnet18,
+    "resnet18_module": functools.partial(equinox_resnet.resnet18, fuses_module=True),
     "haiku_resnet50": zoos.haiku_resnet50,
     "keras_resnet50": zoos.keras_resnet50,
 }
@@ -94,7 +112,8 @@ def parse_arguments() -> argparse.Namespace:
 def make_groups(name: str, arguments: argparse.Namespace) -> list[list[Case]]:
     """For each phase of a model, the cases to compare with each other."""
     build = functools.cache(functools.partial(MODELS[name], shallow=arguments.shallow))
-    data = Data.make(build("original"), arguments.batch, arguments.side)
+    original = build("original")
+    data = Data.make(original, arguments.batch, arguments.side)
 
     def case(phase: Phase, label: str, variant: str, options: dict[str, Any]) -> Case:
         settings = dict(options)
@@ -103,9 +122,10 @@ def make_groups(name: str, arguments: argparse.Namespace) -> list[list[Case]]:
         return Case(name, label, phase, own, settings, data)
 
     variants = [
-        v for v in arguments.variants if name not in zoos.NAMES or v[1] not in WITH_OUR_LAYER
+        v for v in arguments.variants if original.takes_our_layer or v[1] not in WITH_OUR_LAYER
     ]
-    return [[case(phase, *variant) for variant in variants] for phase in arguments.phases]
+    phases = [phase for phase in arguments.phases if phase in original.phases]
+    return [[case(phase, *variant) for variant in variants] for phase in phases]
 
 
 def attempt(action: Callable[[Case], None], cases: Iterable[Case]) -> None:
@@ -182,7 +202,8 @@ def main() -> None:
     groups: list[list[Case]] = []
     for name in arguments.models:
         added = make_groups(name, arguments)
-        compile_all([case for group in added for case in group])
+        if added:
+            compile_all([case for group in added for case in group])
         for group in added:
             measure(group, arguments.rounds, arguments.steps)
             print(*results.table([group]).splitlines()[2:], sep="\n", flush=True)

@@ -6,7 +6,7 @@ import functools
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,8 @@ import numpy as np
 import optax
 
 import jax_cudnn_bn as bn
-from benchmarks.models.model import CLASSES, Model
+from benchmarks.models.model import CLASSES, Model, Phase
 from jax_cudnn_bn import _timing
-
-Phase = Literal["training", "finetuning", "inference"]
 
 LEARNING_RATE = 0.01
 FINETUNING_RATE = 1e-6  # Nothing holds the random weights' activations in check.

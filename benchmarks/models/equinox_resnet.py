@@ -77,21 +77,28 @@ class ResNet(eqx.Module):
         return self.classifier(x.mean((1, 2))), state
 
 
-def resnet18(variant: Variant, shallow: bool, disable: Sequence[str] = ()) -> Model:
+def resnet18(
+    variant: Variant, shallow: bool, disable: Sequence[str] = (), fuses_module: bool = False
+) -> Model:
+    """With `fuses_module`, the vmap and the weights' cast are outside `fuse`, as in the manual."""
     batch_norm = jax_cudnn_bn.equinox.BatchNorm if variant in WITH_OUR_LAYER else eqx.nn.BatchNorm
     widths = (64, 128) if shallow else (64, 64, 128, 128, 256, 256, 512, 512)
     net, state = eqx.filter_eval_shape(eqx.nn.make_with_state(ResNet), widths, batch_norm)
     shapes, static = eqx.partition(net, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
 
+    def fused(model: Any) -> Any:
+        return bn.fuse(model, disable=disable) if variant in WITH_FUSE else model
+
     def apply(params: Any, stats: Any, images: jax.Array, training: bool) -> Result:
         net = eqx.combine(jax.tree.map(lambda leaf: leaf.astype(DTYPE), params), static)
         net = eqx.nn.inference_mode(net, not training)
+        net = fused(net) if fuses_module else net
         return jax.vmap(net, (0, None), (0, None), axis_name="batch")(images, stats)
 
     return Model(
         shapes,
         state,
-        bn.fuse(apply, disable=disable) if variant in WITH_FUSE else apply,
+        apply if fuses_module else fused(apply),
         example_shape=lambda side: (3, side, side),
         fan_in=lambda shape: math.prod(shape[1:]),
     )

@@ -22,9 +22,9 @@ def model_of(net: nn.Module, variant: Variant, disable: Sequence[str], **options
     def apply(params: Any, stats: Any, inputs: jax.Array, training: bool) -> tuple[jax.Array, Any]:
         variables = {"params": params, "batch_stats": stats}
         logits, updated = forward(variables, inputs, training, mutable="batch_stats")
-        return logits, updated["batch_stats"]
+        return logits, updated.get("batch_stats", {})
 
     model = Model(None, None, apply, **options)
     inputs = model.input_type(batch=1, side=32)
     shapes = jax.eval_shape(lambda x: net.init(jax.random.key(0), x, False), inputs)
-    return dataclasses.replace(model, params=shapes["params"], stats=shapes["batch_stats"])
+    return dataclasses.replace(model, params=shapes["params"], stats=shapes.get("batch_stats", {}))

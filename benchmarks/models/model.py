@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 # The framework's norm or ours, each without and with `fuse`.
 Variant = Literal["original", "stock", "swapped", "fused"]
+Phase = Literal["training", "finetuning", "inference"]
 WITH_OUR_LAYER, WITH_FUSE = ("swapped", "fused"), ("stock", "fused")
 
 CLASSES = 1000
@@ -31,6 +32,8 @@ class Model:
       dtype: the inputs' type.
       batch_divisor: for a model that is trained on smaller batches than the others.
       fan_in: a weight's number of inputs, given its shape.
+      phases: those that differ from each other, and that it is used in.
+      takes_our_layer: whether its norms can be swapped for this package's.
     """
 
     params: Any
@@ -40,6 +43,8 @@ class Model:
     dtype: DTypeLike = DTYPE
     batch_divisor: int = 1
     fan_in: Callable[[tuple[int, ...]], int] = lambda shape: math.prod(shape[:-1])
+    phases: tuple[Phase, ...] = get_args(Phase)
+    takes_our_layer: bool = True
 
     def input_type(self, batch: int, side: int) -> jax.ShapeDtypeStruct:
         batch = -(-batch // self.batch_divisor)

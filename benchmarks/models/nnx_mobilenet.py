@@ -79,6 +79,7 @@ MOBILENET_V2 = Design(
     relu6,
 )
 MOBILENET_V2_FLOAT32 = dataclasses.replace(MOBILENET_V2, dtype="float32")
+MOBILENET_V2_FLOAT16 = dataclasses.replace(MOBILENET_V2, dtype="float16")
 EFFICIENTNET_B0 = Design(
     32,
     _staged(

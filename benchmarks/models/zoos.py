@@ -1,4 +1,7 @@
-"""ResNet-50 as Haiku and Keras ship it, under their usual mixed-precision policies."""
+"""ResNet-50 as Haiku and Keras ship it, under their usual mixed-precision policies.
+
+They have no shallow variant.
+"""
 
 import functools
 import os
@@ -9,9 +12,6 @@ import jax
 
 import jax_cudnn_bn as bn
 from benchmarks.models.model import CLASSES, DTYPE, WITH_FUSE, Model, Variant
-
-# They have no variant with our layer, and no shallow one.
-NAMES = ("haiku_resnet50", "keras_resnet50")
 
 
 def haiku_resnet50(variant: Variant, shallow: bool, disable: Sequence[str] = ()) -> Model:
@@ -29,9 +29,8 @@ def haiku_resnet50(variant: Variant, shallow: bool, disable: Sequence[str] = ())
     net = hk.without_apply_rng(hk.transform_with_state(forward))
     init = functools.partial(net.init, training=True)
     shapes = jax.eval_shape(init, jax.random.key(0), jax.ShapeDtypeStruct((1, 32, 32, 3), DTYPE))
-    return Model(
-        *shapes, bn.fuse(net.apply, disable=disable) if variant in WITH_FUSE else net.apply
-    )
+    apply = bn.fuse(net.apply, disable=disable) if variant in WITH_FUSE else net.apply
+    return Model(*shapes, apply, takes_our_layer=False)
 
 
 def keras_resnet50(variant: Variant, shallow: bool, disable: Sequence[str] = ()) -> Model:
@@ -54,4 +53,5 @@ def keras_resnet50(variant: Variant, shallow: bool, disable: Sequence[str] = ())
     def shapes(variables: Any) -> list[dict[str, jax.ShapeDtypeStruct]]:
         return [{v.path: jax.ShapeDtypeStruct(v.shape, v.dtype)} for v in variables]
 
-    return Model(shapes(net.trainable_variables), shapes(net.non_trainable_variables), apply)
+    variables = net.trainable_variables, net.non_trainable_variables
+    return Model(*map(shapes, variables), apply, takes_our_layer=False)

@@ -34,6 +34,10 @@ def calls_in(jaxpr):
         ("resnet18", 5, 2),
         ("densenet121", 9, 0),
         ("unet", 6, 0),
+        ("resnet50_float32", 7, 2),
+        ("resnet18_module", 5, 2),
+        ("small_resnet", 5, 2),
+        ("yolo", 8, 0),
     ],
 )
 def test_every_activation_and_shortcut_is_fused(name, activations, residuals):
@@ -52,9 +56,18 @@ def test_every_activation_and_shortcut_is_fused(name, activations, residuals):
     assert found[-1].surroundings.reader == ("memory" if name == "unet" else "sum")
 
 
-def test_the_float32_model_has_no_narrower_type():
-    assert "bf16" in str(traced(command.MODELS["mobilenet_v2"]("original", True)))
-    assert "bf16" not in str(traced(command.MODELS["mobilenet_v2_float32"]("original", True)))
+@pytest.mark.parametrize(
+    ("name", "norms"), [("resnet50_group_norm", 7), ("diffusion_unet", 15), ("latent_decoder", 5)]
+)
+def test_the_group_norms_are_fused(name, norms):
+    found = calls_in(traced(command.MODELS[name]("stock", True)))
+    assert sum(call.norm.is_per_example and bool(call.norm.activation) for call in found) == norms
+
+
+@pytest.mark.parametrize("name", [name for name in command.MODELS if "float" in name])
+def test_a_model_computes_in_the_type_of_its_name(name):
+    program = str(traced(command.MODELS[name]("original", True)))
+    assert ("bf16[" in program, ":f16[" in program) == ("bfloat16" in name, "_float16" in name)
 
 
 def test_the_conformer_has_its_stated_size_and_only_its_batch_norms_are_fused():
