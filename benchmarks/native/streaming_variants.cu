@@ -1,6 +1,8 @@
 // Runs small cases of the streaming kernels twice, for compute-sanitizer, and compares the runs.
+#include <algorithm>
 #include <cstdio>
 
+#include "cuda/streaming/pieces.h"
 #include "cuda/streaming/streaming.h"
 #include "device_data.cuh"
 
@@ -8,7 +10,19 @@ using namespace bn::harness;
 
 namespace {
 
-Array GradientOf(const streaming::Problem& problem, Pool& memory) {
+// Each piece is twice as wide as the last, until the channels run out.
+streaming::Pieces PiecesOf(const streaming::Problem& problem, Pool& memory) {
+  streaming::Pieces pieces{};
+  for (int left = problem.channels; left > 0; left -= pieces.channels[pieces.count++]) {
+    const int channels = pieces.channels[pieces.count] = std::min(8 << pieces.count, left);
+    const int64_t elements = problem.groups * problem.rows * channels;
+    pieces.x[pieces.count] = memory.Tensor(problem.type, elements);
+    pieces.dx[pieces.count] = memory.Tensor(problem.type, elements);
+  }
+  return pieces;
+}
+
+Array GradientOf(const streaming::Problem& problem, bool in_pieces, Pool& memory) {
   constexpr int64_t kWorkspaceBytes = 1 << 16;
   const int entries = problem.groups * problem.channels;
   streaming::Buffers b{memory.Tensor(problem.type, problem.rows * entries)};
@@ -21,8 +35,14 @@ Array GradientOf(const streaming::Problem& problem, Pool& memory) {
   b.workspace = {memory.Bytes(kWorkspaceBytes), kWorkspaceBytes};
   const Array dscale{b.dscale, DataType::kFloat32, entries};
   dscale.Poison();
-  streaming::Forward(problem, b, nullptr);
-  streaming::Backward(problem, b, nullptr);
+  if (in_pieces) {
+    const streaming::Pieces pieces = PiecesOf(problem, memory);
+    streaming::ForwardOnPieces(problem, pieces, b, nullptr);
+    streaming::BackwardOnPieces(problem, pieces, b, nullptr);
+  } else {
+    streaming::Forward(problem, b, nullptr);
+    streaming::Backward(problem, b, nullptr);
+  }
   return dscale;
 }
 
@@ -34,9 +54,12 @@ int main() {
   for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
     for (const auto& [groups, rows, channels] : kShapes) {
       const streaming::Problem problem{groups, rows, channels, type, ActivationAt(turn++), 1e-5f};
-      Pool first;
-      Pool second;
-      faults += !GradientOf(problem, first).Matches(GradientOf(problem, second), 0);
+      for (const bool in_pieces : {false, true}) {
+        Pool first;
+        Pool second;
+        const Array once = GradientOf(problem, in_pieces, first);
+        faults += !once.Matches(GradientOf(problem, in_pieces, second), 0);
+      }
     }
   }
   std::printf("%d faults\n", faults);

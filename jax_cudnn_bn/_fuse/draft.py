@@ -25,7 +25,7 @@ class _Definition(Primitive):
     def bind(self, *values: Any, **params: Any) -> list[jax.Array]:
         with in_precision_of():
             results = zip(params["compute"](*values), params["types"], strict=True)
-            return [_conformed(array, aval) for array, aval in results]
+            return [conformed(array, aval) for array, aval in results]
 
 
 _definition = _Definition("definition")
@@ -43,7 +43,7 @@ def definition(
     return Node(place.replace(list(inputs), list(outputs), _definition, params, frozenset()))
 
 
-def _conformed(array: jax.Array, aval: Any) -> jax.Array:
+def conformed(array: jax.Array, aval: Any) -> jax.Array:
     if jax.typeof(array) == aval:
         return array
     return _compat.varying_as(placement.sharded_like(array.astype(aval.dtype), aval), aval)

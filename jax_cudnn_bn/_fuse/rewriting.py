@@ -37,6 +37,7 @@ from jax_cudnn_bn._fuse.patterns import (
     input_activation,
     linear,
     max_pool,
+    pieces,
     readers,
     updates,
 )
@@ -67,12 +68,23 @@ _BY_READERS: Patterns = (
     ("readers", readers.split_cotangent),
     ("linear", linear.absorb),
     ("input activation", input_activation.absorb),
-    ("concatenation", concatenation.repeat_for_backward),
 )
-_LISTED = (name for name, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS))
+_CONCATENATION: Patterns = (("concatenation", concatenation.repeat_for_backward),)
+_LAST: Patterns = (("concatenation", pieces.repeat_for_backward),)
+_LISTED = (name for name, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS, *_LAST))
 NAMES = tuple(
     dict.fromkeys(
-        ["stock", "group norm", *_LISTED, "depthwise", "squeeze", "product", "fold", "updates"]
+        [
+            "stock",
+            "group norm",
+            *_LISTED,
+            "depthwise",
+            "squeeze",
+            "pieces",
+            "product",
+            "fold",
+            "updates",
+        ]
     )
 )
 
@@ -161,10 +173,10 @@ def _with_checkpoints_moved(found: _Found, scope: Scope) -> _Found:
 def _match(context: Context) -> dict[Node, Unit]:
     """The unit that each norm's node has grown into, in the order of the program."""
     found = {node: unit for node in context.graph.nodes if (unit := unit_at(node))}
-    layers = depthwise.Layers(context)
+    layers, shared = depthwise.Layers(context), pieces.Pieces(context, found.values())
     # Backwards, so that of two norms that meet in an add, the later takes it: the other's result
     # is ready by then.
-    units = {node: _grown(context, layers, found[node]) for node in reversed(found)}
+    units = {node: _grown(context, layers, shared, found[node]) for node in reversed(found)}
     context.owners |= units
     units = {node: units[node] for node in found}
     for node, unit in units.items():
@@ -175,6 +187,8 @@ def _match(context: Context) -> dict[Node, Unit]:
                     found[node].copy(), is_declined=True, reason=reason
                 )
                 continue
+            if not shared.absorb(unit):
+                _apply(_CONCATENATION, context, unit)
             layers.claim(unit)
             if unit.reason is None and not (unit.norm.activation or unit.problem.layer):
                 unit.reason = obstacles.describe(context, unit)
@@ -182,12 +196,14 @@ def _match(context: Context) -> dict[Node, Unit]:
             max_pool.keep_positions(context, unit)
     layers.absorb(units)
     pointwise.absorb(context, units)
+    for unit in units.values():
+        _apply(_LAST, context, unit)
     if context.allows("updates"):
         updates.merge(context, units.values())
     return units
 
 
-def _grown(context: Context, layers: depthwise.Layers, found: Unit) -> Unit:
+def _grown(context: Context, layers: depthwise.Layers, shared: pieces.Pieces, found: Unit) -> Unit:
     unit = found.copy()
     # An earlier `fuse` may have given it a layer, which these would step over.
     _apply(() if unit.problem.layers else _ELEMENTWISE, context, unit)
@@ -198,7 +214,7 @@ def _grown(context: Context, layers: depthwise.Layers, found: Unit) -> Unit:
         _apply(_OUTPUT_CAST, context, unit)
         if layers.claim(unit):
             _apply(_LAYERS, context, unit)
-        else:
+        elif not shared.absorb(unit):
             unit = _folded(context, unit, found)
     context.settle(unit)
     return unit

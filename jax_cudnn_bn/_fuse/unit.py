@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse import draft
 from jax_cudnn_bn._fuse.graph import Atom, Node, type_of
 from jax_cudnn_bn._fuse.views import Path
 from jax_cudnn_bn._kernels import route
-from jax_cudnn_bn._ops.call import Call
-from jax_cudnn_bn._ops.operands import Arrays, result_names
+from jax_cudnn_bn._ops.call import Call, Replicas
+from jax_cudnn_bn._ops.operands import STATS, Arrays, only, result_names, without
 from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._primitives import frozen, placement, stages
 
@@ -168,6 +170,21 @@ class Unit:
         self.problem, self.source_names = problem, len(names)
         self.before[:0] = names
 
+    def statistics(self, channels: int) -> dict[str, Var]:
+        """New values for the statistics of so many channels, which span the unit's replicas."""
+        y, replicas = type_of(self.y), self.norm.replicas
+        sharding = y.sharding.update(spec=jax.P(None))
+        aval = jax.core.ShapedArray((channels,), np.dtype(np.float32), sharding=sharding)
+        shared = () if replicas.groups else replicas.names
+        aval = _compat.with_varying_axes(aval, _compat.varying_axes(y).difference(shared))
+        return {name: Var(aval) for name in STATS}
+
+    def take_statistics(self, given: dict[str, Operand]) -> None:
+        """A training norm is left to apply those that other calls find."""
+        self.primitive, self.run = stages.inference, _by_given_statistics
+        self.operands |= given
+        self.set_norm(replicas=Replicas())
+
     def return_like_y(self) -> None:
         """The kernels do best on x and y of one type, so a cast down from it stays outside."""
         own, final = self.norm.dtype, type_of(self.y).dtype
@@ -196,6 +213,10 @@ def bind(primitive: stages.StagePrimitive, arrays: Arrays, call: Call) -> Arrays
     arrays = placement.placed_like_x(arrays, call)
     is_plain = call.norm.frozen and route.is_left_to_xla(Problem.of(call, arrays))
     return frozen.formula(arrays, call) if is_plain else primitive(arrays, call)
+
+
+def _by_given_statistics(arrays: Arrays, call: Call) -> Arrays:
+    return bind(stages.inference, without(arrays, "count"), call) | only(arrays, *STATS)
 
 
 def unit_at(node: Node) -> Unit | None:

@@ -8,6 +8,7 @@ from jax_cudnn_bn._kernels.cudnn import Cudnn
 from jax_cudnn_bn._kernels.depthwise import DepthwiseKernels
 from jax_cudnn_bn._kernels.family import Family, Site
 from jax_cudnn_bn._kernels.norm import NormKernels
+from jax_cudnn_bn._kernels.pieces import PieceKernels
 from jax_cudnn_bn._kernels.pointwise import PointwiseKernels
 from jax_cudnn_bn._kernels.pool import PoolKernels
 from jax_cudnn_bn._kernels.streaming import StreamingKernels
@@ -22,6 +23,7 @@ FAMILIES = [
     ActivatedKernels(),
     DepthwiseKernels(),
     StreamingKernels(),
+    PieceKernels(),
     PoolKernels(),
     PooledFormula(),
     *BACKENDS.values(),

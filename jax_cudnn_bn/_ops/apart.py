@@ -39,7 +39,9 @@ def run(run_rest: Run, stage: Stage, call: Call, arrays: Arrays) -> Arrays:
         if stage in _FORWARD:
             return run_rest(stage, rest, others | {"x": formula(arrays)})
         z, pullback = with_pullback(arrays["x"])
-        results = run_rest(stage, rest, others | {"x": z})
+        results = run_rest(stage, rest, others := others | {"x": z})
+        if stage == "gradient_sums" and call.sums_find_direct_term:
+            results["dx"] = _direct_term(rest, others | results)
         return results | pullback(results["dx"]) if "dx" in results else results
 
     rest = call.without_layer()
@@ -57,9 +59,12 @@ def run(run_rest: Run, stage: Stage, call: Call, arrays: Arrays) -> Arrays:
     others["dy"] = gradients.pop("dx")
     results = run_rest(stage, rest if stage == "backward" else rest.local(), others) | gradients
     if stage == "gradient_sums":
-        direct = norm.direct_term(Problem.of(rest, others), others | results)
-        results["dx"] = direct.astype(problem.dtype)
+        results["dx"] = _direct_term(rest, others | results)
     return results
+
+
+def _direct_term(call: Call, arrays: Arrays) -> jax.Array:
+    return norm.direct_term(Problem.of(call, arrays), arrays).astype(arrays["x"].dtype)
 
 
 def _with_moments(problem: Problem, arrays: Arrays) -> jax.Array:

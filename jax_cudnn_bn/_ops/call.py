@@ -157,6 +157,11 @@ class Call:
         return tuple(name for layer in self.layers for name in layer.parameters)
 
     @property
+    def sums_find_direct_term(self) -> bool:
+        """Whether `gradient_sums` also has the inputs' gradients, but for the statistics."""
+        return bool(self.layer or (self.source and self.source.is_pulled_back_early))
+
+    @property
     def keeps_residual(self) -> bool:
         """Whether backward needs the residual to find the activation's slope."""
         is_activated = self.norm.has_residual and self.norm.activation is not None

@@ -29,6 +29,8 @@ class Layer(abc.ABC):
       mixes_channels: whether a channel of its result needs all of its input's.
       is_channels_last: whether its kernels need that layout.
       takes_groups: whether its parameters have the leading axes that `vmap` adds.
+      is_pulled_back_early: for a source, whether `gradient_sums` takes the direct term of dx back
+        through it, as it does through every layer behind the norm.
       is_repeated: whether backward computes it again, even where XLA could keep forward's result.
     """
 
@@ -36,6 +38,7 @@ class Layer(abc.ABC):
     mixes_channels: ClassVar[bool] = False
     is_channels_last: ClassVar[bool] = False
     takes_groups: ClassVar[bool] = True
+    is_pulled_back_early: ClassVar[bool] = False
     is_repeated: bool = dataclasses.field(default=False, kw_only=True)
 
     @property

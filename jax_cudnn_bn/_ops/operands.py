@@ -28,6 +28,8 @@ COTANGENTS = ("dy", "dcopy")
 BRANCH = ("factor", "keep")
 # These may have size 1 where x does not.
 BROADCAST = ("mask", *BRANCH)
+# With a number, it names a layer's operand that is like x but for its channels.
+PIECE = "piece"
 
 # The shape and type of each array that has an axis for each of x's.
 _TENSORS: dict[str, Callable[[Any], tuple[Shape, Any]]] = {
@@ -44,7 +46,8 @@ _TENSORS: dict[str, Callable[[Any], tuple[Shape, Any]]] = {
 
 def has_rank_of_x(name: str) -> bool:
     """Whether the array is transposed and mapped with x."""
-    return name.removeprefix("d") in _TENSORS
+    primal = name.removeprefix("d")
+    return primal in _TENSORS or primal.startswith(PIECE)
 
 
 def _describe(name: str, problem: Problem) -> tuple[Axes, Any]:
@@ -99,8 +102,7 @@ def result_names(stage: Stage, call: Call) -> tuple[str, ...]:
         "backward": inputs + sums,
         "moments": STATS,
         "normalise": outputs,
-        # Whoever takes dy back through a layer also has dx, but for the statistics.
-        "gradient_sums": sums + inputs * bool(call.layer),
+        "gradient_sums": sums + inputs * call.sums_find_direct_term,
         "input_gradient": inputs,
     }[stage]
 

@@ -80,7 +80,7 @@ def _through_given_statistics(arrays: Arrays, call: Call) -> Arrays:
     rstd = norm.inverse_deviation(problem, arrays["var"])
     slope = arrays["scale"] * rstd
     found = {"dmean": -slope * arrays["dbias"], "dvar": -0.5 * slope * rstd * arrays["dscale"]}
-    if call.layer:
+    if call.sums_find_direct_term:
         return found
 
     def normalised_tensor(given: Arrays) -> jax.Array:

@@ -15,7 +15,8 @@ from jax_cudnn_bn._running import collectives
 
 def run(stage: Stage, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
     results = _run(stage, problem, site, arrays)
-    partial = only(results, *gradients_of(*problem.parameters))
+    shared = (name for name in problem.parameters if not operands.has_rank_of_x(name))
+    partial = only(results, *gradients_of(*shared))
     return results | {name: collectives.psum(sums, site.shards) for name, sums in partial.items()}
 
 
@@ -27,7 +28,7 @@ def _run(stage: Stage, problem: Problem, site: Site, arrays: Arrays) -> Arrays:
 
     found = route(stage, problem, site)
     layers = (found.problem if isinstance(found, Apart) else problem).layers
-    if stage == "backward" and any(layer.is_repeated for layer in layers):
+    if stage in ("backward", "gradient_sums") and any(layer.is_repeated for layer in layers):
         arrays = arrays | lax.optimization_barrier(only(arrays, "x", "dy"))
     if isinstance(found, Apart):
         return apart.run(run_rest, stage, found.problem.call, arrays)

@@ -52,15 +52,17 @@ def kept_channels(function):
 
 @pytest.mark.parametrize("block", [chained, listed])
 def test_a_dense_block_keeps_each_feature_once(block, backend):
-    assert notes(block, "concatenation") == [False] + [True] * DEPTH
-    outcome = harness.run(with_gradients(bn.fuse(block)), X)
+    """Where its pieces are not read in place."""
+    fused = bn.fuse(block, disable="pieces")
+    assert notes(block, "concatenation", disable="pieces") == [False] + [True] * DEPTH
+    outcome = harness.run(with_gradients(fused), X)
     # cuDNN makes its reserve again from each x that is made again.
     again = {"cudnn_forward": 2 * DEPTH + 1} if backend == "cudnn" else {}
     assert outcome.launches == dict.fromkeys(harness.fused(backend), DEPTH + 1) | again
     assert_same(outcome.result, jax.jit(with_gradients(block))(X), 1e-4)
     each_x, each_piece = 24 + 32 + 40 + 48, 24 + DEPTH * GROWTH
-    assert kept_channels(bn.fuse(block)) == each_piece
-    assert kept_channels(bn.fuse(block, disable="concatenation")) == each_x
+    assert kept_channels(fused) == each_piece
+    assert kept_channels(bn.fuse(block, disable=("pieces", "concatenation"))) == each_x
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,8 @@ def test_a_dense_block_keeps_each_feature_once(block, backend):
     ids=["jvp", "second derivative", "checkpoint", "vmap"],
 )
 def test_a_dense_block_under_transformations(transform, host_kernels):
-    assert_same(jax.jit(transform(bn.fuse(chained)))(X), jax.jit(transform(chained))(X), 2e-4)
+    fused = bn.fuse(chained, disable="pieces")
+    assert_same(jax.jit(transform(fused))(X), jax.jit(transform(chained))(X), 2e-4)
 
 
 def test_a_dense_block_of_single_examples_under_a_named_vmap():

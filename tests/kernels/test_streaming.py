@@ -8,22 +8,24 @@ import pytest
 from jax_cudnn_bn import config
 from jax_cudnn_bn._ops.activations import BY_NAME, KNOWN
 from jax_cudnn_bn._ops.call import Call, Norm
+from jax_cudnn_bn._ops.concatenation import Concatenation
 from jax_cudnn_bn._ops.identity import Identity
 from jax_cudnn_bn._primitives import stages
 from tests.support import emulator, harness
-from tests.support.comparison import BF16, assert_within_twice_the_error
+from tests.support.comparison import BF16, assert_within_twice_the_error, with_gradients
 from tests.support.depthwise_cases import STREAMED
 from tests.support.layer_cases import normal
 
 pytestmark = pytest.mark.usefixtures("all_backends")
+
+VECTORS = "scale", "bias", "mean", "var"
 
 
 def check(shape, dtype, activation="silu", measures=True, mean=0):
     """x is (groups, rows, channels)."""
 
     def arrays_of(seed):
-        names = "scale", "bias", "mean", "var"
-        arrays = {name: normal((seed, i), shape[::2]) for i, name in enumerate(names, 1)}
+        arrays = {name: normal((seed, i), shape[::2]) for i, name in enumerate(VECTORS, 1)}
         x = (normal(seed, shape) + mean).astype(dtype)
         return arrays | {"x": x, "mean": arrays["mean"] + mean, "var": 1 + arrays["var"] ** 2}
 
@@ -82,6 +84,60 @@ def test_every_activation(activation):
 @pytest.mark.accuracy
 def test_a_large_mean():
     check((2, 500, 16), np.dtype(np.float32), mean=1e4)
+
+
+def check_pieces(shape, widths, dtype, activation="relu"):
+    """`shape` is (groups, rows). The result equals that for the pieces in one buffer."""
+    source = Concatenation(widths)
+    pieces = [normal(i, (*shape, width), dtype) for i, width in enumerate(widths)]
+    vectors = {name: normal(i, (shape[0], sum(widths))) for i, name in enumerate(VECTORS, 90)}
+    vectors["var"] **= 2
+    norm = Norm((2,), np.dtype(dtype), group_rank=1, activation=BY_NAME.get(activation))
+    call = Call(norm, config.Settings(implementation="cuda"))
+
+    def apart(pieces, vectors):
+        named = dict(zip(("x", *source.parameters), pieces, strict=True))
+        return stages.inference(named | vectors, call.replace(source=source))
+
+    def joined(pieces, vectors):
+        x = jnp.concatenate(pieces, -1)
+        return stages.inference({"x": x} | vectors, call.replace(layer=Identity()))
+
+    ours, whole = (harness.run(with_gradients(f), pieces, vectors) for f in (apart, joined))
+    assert ours.launches == {"cuda_pieces_forward": 1, "cuda_pieces_backward": 1}
+    jax.tree.map(np.testing.assert_array_equal, ours.result, whole.result)
+
+
+@pytest.mark.parametrize(
+    ("shape", "widths", "dtype", "activation"),
+    [
+        ((1, 1), (8,), np.float32, None),
+        ((3, 49), (24, 8, 40), BF16, "relu"),
+        ((2, 170), (520, 16, 8), np.float32, "silu"),
+        ((1, 9), (8, 16) * 32, np.float16, "leaky_relu"),
+        pytest.param((1, 100_352), (128, *[32] * 12), BF16, "relu", marks=pytest.mark.gpu),
+    ],
+)
+def test_pieces_are_read_where_they_lie(shape, widths, dtype, activation):
+    check_pieces(shape, widths, dtype, activation)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "message"),
+    [
+        ([(1, 4, 8, 1), (1, 5, 8, 1)], "a piece of x must be"),
+        ([(1, 4, 8, 1), (1, 4, 4, 1), (1, 4, 4, 1)], "multiple of 8"),
+        ([(1, 4, 8, 1), (4, 8)], "must have rank 4"),
+        ([(1, 4, 8, 1)] * 3, "scale must be"),
+        ([(1, 4, 8, 1)] * 65, "1 to 64 pieces"),
+    ],
+)
+def test_malformed_pieces_are_an_error(pieces, message):
+    operands = *(np.ones(shape, "f4") for shape in pieces), *[np.ones(16, "f4")] * 4
+    call = jax.ffi.ffi_call("jax_cudnn_bn_cuda_pieces_forward_v1", np.ones((1, 4, 16, 1), "f4"))
+    numbers = dict.fromkeys(["epsilon", "parameter"], np.float32(0))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(call(*operands, **numbers, activation="none", optional=""))
 
 
 def test_blocks_share_rows_and_channels(host_kernels):

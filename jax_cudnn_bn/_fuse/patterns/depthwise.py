@@ -7,14 +7,10 @@ of its own. As it stores, it measures for the norm after it, or applies that nor
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Var
 
-from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse import deciding, matching, views
 from jax_cudnn_bn._fuse.convolutions import depthwise
 from jax_cudnn_bn._fuse.convolutions.depthwise import Convolution
@@ -24,9 +20,8 @@ from jax_cudnn_bn._fuse.patterns import squeeze
 from jax_cudnn_bn._fuse.unit import Operand, Result, Unit, bind
 from jax_cudnn_bn._fuse.views import Path
 from jax_cudnn_bn._ops import norm
-from jax_cudnn_bn._ops.call import Call, Norm, Replicas, Surroundings
+from jax_cudnn_bn._ops.call import Call, Norm, Surroundings
 from jax_cudnn_bn._ops.identity import Identity
-from jax_cudnn_bn._ops.operands import STATS, Arrays, only, without
 from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._primitives import stages
 
@@ -186,7 +181,7 @@ def _measure(graph: Graph, carrier: Unit, unit: Unit) -> None:
     if carrier.is_training and carrier.norm.replicas != replicas:
         return
     carrier.problem = carrier.problem.replace(measures=True).with_norm(replicas=replicas)
-    moments = {name: Var(_statistic_of(carrier)) for name in STATS}
+    moments = carrier.statistics(*carrier.problem.stats_shape)
     carrier.results |= {value: Result(f"y_{name}") for name, value in moments.items()}
     given = {name: Operand((value,)) for name, value in moments.items()}
     if unit.measurement:
@@ -194,24 +189,8 @@ def _measure(graph: Graph, carrier: Unit, unit: Unit) -> None:
         unit.beside.append(handed_on.definition())
         unit.measurement = None
     else:
-        unit.primitive, unit.run = stages.inference, _by_given_statistics
-        unit.operands |= given
-        unit.set_norm(replicas=Replicas())
+        unit.take_statistics(given)
     unit.before.insert(0, "depthwise")
-
-
-def _statistic_of(carrier: Unit) -> Any:
-    y, replicas = type_of(carrier.y), carrier.norm.replicas
-    sharding = y.sharding.update(spec=jax.P(None))
-    aval = jax.core.ShapedArray(
-        carrier.problem.stats_shape, np.dtype(np.float32), sharding=sharding
-    )
-    shared = () if replicas.groups else replicas.names
-    return _compat.with_varying_axes(aval, _compat.varying_axes(y).difference(shared))
-
-
-def _by_given_statistics(arrays: Arrays, call: Call) -> Arrays:
-    return bind(stages.inference, without(arrays, "count"), call) | only(arrays, *STATS)
 
 
 def _finish(carrier: Unit, unit: Unit, link: Path) -> None:

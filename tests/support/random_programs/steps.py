@@ -443,6 +443,46 @@ BIASES = [
 ]
 
 
+def _dense_layer(s, x, norm, activation):
+    wide = {
+        name: jnp.tile(s.p[name], x.shape[-1] // CHANNELS) for name in ("scale", "bias", "shift")
+    }
+    s = activation(norm(dataclasses.replace(s, h=x, skip=x, p=s.p | wide)))
+    weights = jnp.tile(_weights(s), (x.shape[-1] // CHANNELS, 1))
+    return (s.h @ weights).astype(x.dtype), s.side
+
+
+def _dense_block(s, norms, activation, join):
+    x, features = s.h, [s.h]
+    for index, norm in enumerate(norms):
+        x, *side = join(x, features) if index else [x]
+        new, more = _dense_layer(s.to(x, *side), x, norm, activation)
+        s = dataclasses.replace(s, side=more)
+        features.append(new)
+    return s.to(new)
+
+
+def _channels(*pieces):
+    return jnp.concatenate(pieces, -1)
+
+
+# From the last concatenation and all features, to the next and any further results.
+JOINS = [
+    lambda x, features: [_channels(x, features[-1])],
+    lambda x, features: [_channels(*features)],
+    lambda x, features: [_channels(features[-1], x)],
+    lambda x, features: [_channels(x, features[-1], features[-1])],
+    lambda x, features: [_channels(x, features[-1]).swapaxes(1, 2)],
+    lambda x, features: [joined := _channels(x, features[-1]), joined],
+    lambda x, features: [_channels(x, _channels(*jnp.split(features[-1], [3], -1)[::-1]))],
+    # Near misses.
+    lambda x, features: [_channels(x, *jnp.split(features[-1], 2, -1))],
+    lambda x, features: [jnp.concatenate([features[0][:, 3:], features[-1][:, :3]], 1)],
+    lambda x, features: [_channels(x, features[-1])[..., ::-1]],
+    lambda x, features: [_channels(x, features[-1]) * 2],
+]
+
+
 def _start_block(s):
     return dataclasses.replace(s, h=(s.h + 0.5 * s.p["data"]).astype(s.dtype), skip=s.h)
 
@@ -474,6 +514,15 @@ def block(rng):
         if rng.random() < 0.4:
             steps += [rng.choice(EXCITATIONS), rng.choice(LAYERS[:6]), *norm()]
         return [*steps, *maybe(0.3, READERS)]
+    if rng.random() < 0.12:  # Norms that share their input's pieces.
+        kinds = rng.choice([NORMS, STOCK_NORMS, NORMS[:1], STOCK_NORMS[:1], [_frozen]])
+        dense = functools.partial(
+            _dense_block,
+            norms=rng.choices(kinds, k=3),
+            activation=rng.choice(ACTIVATIONS[:8] * 4 + ACTIVATIONS),
+            join=rng.choice(JOINS),
+        )
+        return [_start_block, *maybe(0.3, LAYERS), dense, *maybe(0.5, NORMS)]
     if rng.random() < 0.2:  # A group or instance norm, as in a diffusion model.
         before = [*maybe(0.4, LAYERS + DEPTHWISE), *maybe(0.1, ACTIVATIONS), *maybe(0.6, BIASES)]
         before += maybe(0.5, [lambda s: s.to(s.h + _embedding(s, 2))])

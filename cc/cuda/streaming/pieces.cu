@@ -1,0 +1,100 @@
+// A thread's channels lie in one piece, so it looks that up once.
+#include <limits>
+
+#include "cuda/streaming/pieces.h"
+#include "cuda/streaming/thread.cuh"
+
+namespace bn::cuda::streaming {
+namespace {
+
+struct PieceParameters : Parameters {
+  Pieces pieces;
+};
+
+struct OwnPiece {
+  Column x;
+  Column dx;
+};
+
+// Every thread reads the whole table in step, which constant memory serves fastest.
+template <typename Type>
+BN_DEVICE OwnPiece PieceOf(const Pieces& pieces, int packet) {
+  OwnPiece own{};
+#pragma unroll 1
+  for (int i = 0; i < pieces.count; ++i) {
+    const int packets = pieces.channels[i] / kLanesOf<Type>;
+    const OwnPiece piece{{pieces.x[i], packets, packet}, {pieces.dx[i], packets, packet}};
+    if (packet >= 0) own = piece;
+    packet -= packets;
+  }
+  return own;
+}
+
+template <typename Type>
+BN_CROWDED_KERNEL(kThreads, kResident)
+void PiecesForward(BN_PARAMETER PieceParameters p) {
+  const Thread<Type> thread(p);
+  const OwnPiece own = PieceOf<Type>(p.pieces, thread.packet());
+  WithNorm(p.problem.activation, thread.Affines(), [&](const auto& norm) BN_INLINE {
+    thread.Map({own.x}, thread.In(p.buffers.y), [&](const Packet* x) BN_INLINE {
+      return norm.ActivatedPacket(norm.Normalised(Widen<Type>(*x)));
+    });
+  });
+}
+
+template <typename Type>
+BN_CROWDED_KERNEL(kThreads, kResident)
+void PiecesBackward(BN_PARAMETER PieceParameters p) {
+  const Thread<Type> thread(p);
+  const OwnPiece own = PieceOf<Type>(p.pieces, thread.packet());
+  Lanes<Type, GradientSums> sums{};
+  WithNorm(p.problem.activation, thread.Affines(), [&](const auto& norm) BN_INLINE {
+    thread.Map({own.x, thread.In(p.buffers.dy)}, own.dx, [&](const Packet* packets) BN_INLINE {
+      const Lanes<Type> x = Widen<Type>(packets[0]);
+      Lanes<Type> dz = Widen<Type>(packets[1]);
+      norm.PullBack(dz, [&]() BN_INLINE { return x; });
+      AddGradients(norm, dz, x, sums);
+      return Narrow(norm.DirectTerm(dz));
+    });
+  });
+  thread.HandIn(sums);
+}
+
+using Kernel = void (*)(PieceParameters);
+
+Kernel ForwardOf(DataType type) {
+  return WithType(type, [](auto element) -> Kernel { return PiecesForward<decltype(element)>; });
+}
+
+Kernel BackwardOf(DataType type) {
+  return WithType(type, [](auto element) -> Kernel { return PiecesBackward<decltype(element)>; });
+}
+
+}  // namespace
+
+void LoadPieceKernels() {
+  LoadKernels();
+  OncePerDevice([](const DeviceLimits& device) {
+    for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
+      for (const Kernel kernel : {ForwardOf(type), BackwardOf(type)}) LoadKernel(kernel, device);
+    }
+  });
+}
+
+void ForwardOnPieces(const Problem& problem, const Pieces& pieces, const Buffers& buffers,
+                     void* stream) {
+  LoadPieceKernels();
+  const Parameters p = Divided(problem, buffers, std::numeric_limits<int>::max());
+  Launch(ForwardOf(problem.type), {p, pieces}, GridOf(p, 0), stream);
+}
+
+void BackwardOnPieces(const Problem& problem, const Pieces& pieces, const Buffers& buffers,
+                      void* stream) {
+  LoadPieceKernels();
+  const int64_t room = PartsWithRoom(problem, buffers, sizeof(GradientSums));
+  const Parameters p = Divided(problem, buffers, room);
+  Launch(BackwardOf(problem.type), {p, pieces}, GridOf(p, sizeof(GradientSums)), stream);
+  AddUpGradients(p, stream);
+}
+
+}  // namespace bn::cuda::streaming

@@ -1,0 +1,159 @@
+"""Norms that share the pieces of their concatenations read each piece where it lies.
+
+In a DenseNet every norm reads all earlier features. A piece's moments are the same for each of
+them, so one call finds those, and its gradient takes what comes through them just once.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import Var, primitives
+
+from jax_cudnn_bn._fuse import deciding, draft, matching, views
+from jax_cudnn_bn._fuse.graph import Graph, type_of, variables
+from jax_cudnn_bn._fuse.matching import Context
+from jax_cudnn_bn._fuse.nvidia import Operation
+from jax_cudnn_bn._fuse.unit import Measurement, Operand, Result, Unit, bind
+from jax_cudnn_bn._fuse.views import Path
+from jax_cudnn_bn._kernels import cuda, layout
+from jax_cudnn_bn._kernels.pieces import MOST_PIECES
+from jax_cudnn_bn._ops.call import Call
+from jax_cudnn_bn._ops.concatenation import Concatenation
+from jax_cudnn_bn._ops.operands import STATS, Arrays, without
+from jax_cudnn_bn._primitives import stages
+
+_PRODUCTS = (primitives.conv_general_dilated_p, primitives.dot_general_p)
+
+
+class Pieces:
+    """Those of one graph, with the calls that measure them."""
+
+    def __init__(self, context: Context, units: Iterable[Unit]) -> None:
+        self._context, self._joined = context, _concatenations(context.graph)
+        inputs = filter(None, map(self._input_of, units)) if self._joined else ()
+        self._readers = collections.Counter(p for _, pieces in inputs for p in set(pieces))
+        self._measured: dict[Any, tuple[Measurement, dict[str, Var]]] = {}
+
+    def absorb(self, unit: Unit) -> bool:
+        """Whether it has taken a unit that has grown as far as it can."""
+        found = self._context.allows("pieces") and self._input_of(unit)
+        if not found or unit.problem.layers or "offset" in unit.operands:
+            return False
+        (head, pieces), (axis,) = found, unit.problem.stats_axes
+        widths = tuple(type_of(piece).shape[head.labels[axis] or 0] for piece in pieces)
+        # One norm alone has nothing to share, and its own kernel keeps x on the chip.
+        shared = sum(n for piece, n in zip(pieces, widths, strict=True) if self._readers[piece] > 1)
+        gains = unit.is_training or (unit.norm.frozen and len(pieces) > 1)
+        if not gains or not shared or 2 * shared < sum(widths):
+            return False
+        shape = tuple(widths[0] if a == axis else n for a, n in enumerate(unit.problem.shape))
+        problem = unit.problem.replace(source=Concatenation(widths), x_shape=shape)
+        if reason := _refusal(unit, problem):
+            unit.notes += [f"the concatenation before it is written: {reason}"] * (len(pieces) > 1)
+            return False
+
+        if unit.is_training:
+            moments = [
+                self._moments(unit, head, *pair) for pair in zip(pieces, widths, strict=True)
+            ]
+            unit.take_statistics(
+                {name: Operand(tuple(own[name] for own in moments), _joined) for name in STATS}
+            )
+        source = Concatenation(widths, is_repeated=True)
+        names = "x", *source.parameters
+        unit.operands |= {n: Operand((p,), head.follow) for n, p in zip(names, pieces, strict=True)}
+        problem = unit.problem.replace(source=source, x_shape=shape)
+        unit.take_source(problem.with_settings(forward_mode=True), "pieces")
+        unit.head = None
+        return True
+
+    def _input_of(self, unit: Unit) -> tuple[Path, list[Var]] | None:
+        """The pieces of a batch norm's x, and the path from there to the call."""
+        if not self._joined or unit.head is None or unit.norm.is_per_example:
+            return None
+        head = matching.upstream(self._context.graph, unit.head.start) + unit.head
+        axes = [head.labels[axis] for axis in unit.problem.stats_axes]
+        if len(axes) != 1 or axes[0] is None or type_of(head.start).dtype != unit.problem.dtype:
+            return None
+        return head, self._joined.get((head.start, axes[0]), [head.start])
+
+    def _moments(self, unit: Unit, head: Path, piece: Var, width: int) -> dict[str, Var]:
+        (axis,), problem = unit.problem.stats_axes, unit.problem
+        key = piece, head.labels[axis], problem.norm.replicas, problem.settings
+        if key not in self._measured:
+            shape = tuple(width if a == axis else n for a, n in enumerate(problem.shape))
+            own = problem.bare(problem.dtype).replace(x_shape=shape)
+            moments, run = (
+                unit.statistics(width),
+                functools.partial(bind, stages.OF_STAGE["moments"]),
+            )
+            results = {value: Result(name) for name, value in moments.items()}
+            call = Measurement(unit.place, own, {"x": Operand((piece,), head.follow)}, results, run)
+            unit.beside.append(call.definition())
+            self._measured[key] = call, moments
+        unit.measurement, moments = self._measured[key]
+        return moments
+
+
+def repeat_for_backward(context: Context, unit: Unit) -> None:
+    """The layer after the norm gets y again for its weights' gradient.
+
+    Keeping every y would keep each piece as often as it is read.
+    """
+    source, graph = unit.problem.source, context.graph
+    path = matching.downstream(graph, unit.y, views.is_reshape)
+    node = graph.only_reader(path.end)
+    if not isinstance(source, Concatenation) or not node or not context.is_free(node):
+        return
+    if node.eqn.primitive not in _PRODUCTS or node.eqn.invars[0] is not path.end:
+        return
+    weights, layer, tail, run = node.eqn.invars[1], Operation.of(node), unit.tail + path, unit.run
+    if context.draft.needs([weights], unit.results):
+        return
+
+    def normalise_and_multiply(arrays: Arrays, call: Call) -> Arrays:
+        # Behind a barrier, XLA would lay the weights out once more.
+        @functools.partial(jax.checkpoint, prevent_cse=(True, False))
+        def product(arrays: Arrays, weights: jax.Array) -> jax.Array:
+            y = tail.follow(run(arrays, call)["y"])
+            return layer(draft.conformed(y, type_of(tail.end)), weights)
+
+        return arrays | {"y": product(without(arrays, "weights"), arrays["weights"])}
+
+    unit.operands["weights"], unit.run = Operand((weights,)), normalise_and_multiply
+    unit.tail = Path(tail.start, node.result)
+    unit.taken.append(node)
+    unit.notes.append("it runs again backward, to save memory")
+    context.settle(unit)
+
+
+def _refusal(unit: Unit, problem: Any) -> str | None:
+    if layout.transposed(deciding.joined(unit.problem)).dims.inner != 1:
+        return "the kernels read its pieces only with channels last"
+    if any(type_of(unit.tail.start).sharding.spec[axis] for axis in problem.stats_axes):
+        return "its channels are sharded"
+    return deciding.refusal(dataclasses.replace(unit, primitive=stages.inference), problem)
+
+
+def _joined(*vectors: jax.Array) -> jax.Array:
+    return lax.concatenate(vectors, 0)
+
+
+def _concatenations(graph: Graph) -> dict[tuple[Var, int], list[Var]]:
+    """The pieces of each, by its result and axis. Nested ones come apart while the kernels fit."""
+    found: dict[tuple[Var, int], list[Var]] = {}
+    for node in graph.nodes:
+        if node.eqn.primitive is not primitives.concatenate_p:
+            continue
+        axis, operands = node.eqn.params["dimension"], variables(node.eqn.invars)
+        widths = [type_of(operand).shape[axis] for operand in operands]
+        is_whole = all(isinstance(n, int) and n and n % cuda.LANES == 0 for n in widths)
+        if is_whole and len(operands) == len(node.eqn.invars):
+            pieces = [piece for value in operands for piece in found.get((value, axis), [value])]
+            found[node.result, axis] = pieces if len(pieces) <= MOST_PIECES else operands
+    return found
