@@ -37,6 +37,7 @@ from jax_cudnn_bn._fuse.patterns import (
     input_activation,
     linear,
     max_pool,
+    maximum,
     pieces,
     readers,
     updates,
@@ -67,6 +68,7 @@ _BY_READERS: Patterns = (
     ("max pool", max_pool.keep_positions),
     ("readers", readers.split_cotangent),
     ("linear", linear.absorb),
+    ("maximum", maximum.absorb),  # A merged layer saves more, as x is then never stored.
     ("input activation", input_activation.absorb),
 )
 _CONCATENATION: Patterns = (("concatenation", concatenation.repeat_for_backward),)

@@ -12,7 +12,7 @@ from jax_cudnn_bn._kernels.pieces import PieceKernels
 from jax_cudnn_bn._kernels.pointwise import PointwiseKernels
 from jax_cudnn_bn._kernels.pool import PoolKernels
 from jax_cudnn_bn._kernels.streaming import StreamingKernels
-from jax_cudnn_bn._kernels.xla import Formula, PooledFormula
+from jax_cudnn_bn._kernels.xla import Formula, MaximumFormula, PooledFormula
 from jax_cudnn_bn._ops.call import Stage
 from jax_cudnn_bn._ops.problem import Problem
 
@@ -26,6 +26,7 @@ FAMILIES = [
     PieceKernels(),
     PoolKernels(),
     PooledFormula(),
+    MaximumFormula(),
     *BACKENDS.values(),
 ]
 

@@ -26,7 +26,7 @@ class Pool(Match):
 
 
 def find(context: Context, unit: Unit) -> Pool | None:
-    if not _may_pool_first(unit):
+    if not may_pool_first(unit):
         return None
     graph = context.graph
     path = matching.downstream(graph, unit.y, views.is_reshape)
@@ -112,7 +112,7 @@ def _extremes_jvp(windows: Windows, operands: Any, tangents: Any) -> tuple[jax.A
     return pooled, by_pullback(pullback, position, tangents[0], pooled)
 
 
-def _may_pool_first(unit: Unit) -> bool:
+def may_pool_first(unit: Unit) -> bool:
     norm, problem = unit.norm, unit.problem
     return (
         (unit.is_training or unit.is_left_to_xla)

@@ -256,6 +256,15 @@ def test_a_folded_unit_is_one_call_of_cudnn_and_keeps_only_its_result(window, le
         assert '"activation_mode":"kRelu"' in Program(gradient, variables, x).text
 
 
+@pytest.mark.extension
+def test_with_constant_weights_folding_costs_nothing_on_a_gpu():
+    model, x = Unit(), jax.ShapeDtypeStruct((128, 96, 96, 8), "float32")
+    fused, variables = bn.fuse(model.apply), jax.tree.map(jnp.asarray, variables_of(model))
+    assert "fold" in fused.report(variables, x).calls[0].before
+    assert Program(fused, variables, x).others(1).get("fusion", 0) >= 2
+    assert "rsqrt" not in Program(functools.partial(fused, variables), x).text.replace("/rsqrt", "")
+
+
 def test_a_named_backend_still_runs_its_kernel(any_layer_pays, backend):
     model = Unit()
     outcome = harness.run(bn.fuse(model.apply), variables_of(model), X)

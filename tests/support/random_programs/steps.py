@@ -250,6 +250,8 @@ READERS = [
     lambda s: s.to(s.skip, _padded_then_pooled(s.h, 0)),
     lambda s: s.to(s.skip, _pooled(s.h)),
     lambda s: s.to(s.skip, _pooled(s.h.swapaxes(1, 2), (2, 3), (2, 1))),
+    lambda s: s.to(s.skip, s.h.max((1, 2))),
+    lambda s: s.to(s.skip, s.h.swapaxes(1, 3).max(3, keepdims=True)),
     lambda s: s.to(s.skip, s.h.mean((1, 2))),
     lambda s: s.to(s.skip, jnp.pad(s.h, [(0, 0), (0, 1), (0, 1), (0, 0)])),
     lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2)),
@@ -262,6 +264,8 @@ READERS = [
     lambda s: s.to(s.h, s.h.astype(s.dtype), jnp.sin(s.h.astype(s.dtype))),
     lambda s: s.to(s.h.astype(s.dtype)),
     # Near misses.
+    lambda s: s.to(s.skip, s.h.max((2, 3))),
+    lambda s: s.to(s.skip, s.h.min(1)),
     lambda s: s.to(s.skip, _pooled(s.h.swapaxes(2, 3))),
     lambda s: s.to(s.skip, _convolved(s, s.h, 3, 1, [(2, 2)] * 2, lhs_dilation=(2, 2))),
     lambda s: s.to(s.skip, _convolved(s, s.h, 2, 1, [(0, 1)] * 2, lhs_dilation=(2, 2))),
@@ -496,7 +500,7 @@ def block(rng):
     if rng.random() < 0.15:  # The patterns for y's readers need a norm with little else.
         norm = rng.choice([NORMS[0], STOCK_NORMS[0], _frozen])
         plain = [*maybe(0.5, LAYERS), norm, *maybe(0.8, ACTIVATIONS[:3])]
-        return [_start_block, *plain, rng.choice(READERS[:10] + _AFTER_PADS)]
+        return [_start_block, *plain, rng.choice(READERS[:12] + _AFTER_PADS)]
     if rng.random() < 0.15:  # So does an activation before the norm.
         norm = rng.choice(
             rng.choice([STOCK_NORMS, STOCK_NORMS, _WITH_GIVEN_STATISTICS, NORMS, NORMS])
