@@ -72,8 +72,8 @@ class _Affine(Algebra):
     def __init__(self, graph: Graph, x: Element, root: Node, whole: Container[Var] = ()) -> None:
         super().__init__(graph, x, whole)
         self._root = root
-        source = graph.producer(x.value)
-        self._first_rank = min(graph.rank[root], graph.rank[source]) if source else 0
+        readers = graph.readers(x.value) if isinstance(x.value, Var) else []
+        self._first_rank = min(graph.rank[node] for node in (root, *readers[:1]))
 
     def expand(self, node: Node, element: Element) -> Polynomial | None:
         if node is self._root:
