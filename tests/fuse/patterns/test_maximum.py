@@ -31,7 +31,7 @@ def cloud(x, parameters, axis_name=None, activation=nn.relu, pool=lambda y: y.ma
 
 
 def original(function):
-    """XLA would compute y twice and round it in two ways, so that the gradient misses the maximum."""
+    """XLA may compute y twice, and round it so differently that the gradient finds no maximum."""
     return functools.partial(function, keep=jax.lax.optimization_barrier)
 
 

@@ -79,6 +79,11 @@ class Program:
         self.fuses_inside, self.checks_types = rng.random() < 0.5, rng.random() < 0.7
         chain = [step for _ in range(rng.choice([1, 1, 2, 3])) for step in steps.block(rng)]
         self._step = _nested(rng, chain)
+        # The CPU's fusions can round two copies of a value differently. The gradient of the
+        # original's `jnp.max` then finds no element that equals its result, and is NaN.
+        is_on_cpu = self._is_sharded or not harness.has_gpu()
+        is_fragile = is_on_cpu and any(step in steps.EXTREMES for step in chain)
+        self._options = {"xla_disable_hlo_passes": "fusion"} if is_fragile else {}
         values = np.random.default_rng(self.seed)
         self.x = np.asarray(values.normal(0.4, 1.7, SHAPE), self.dtype).astype(np.float32)
         self.parameters = jax.tree.map(np.float32, steps.parameters(values))
@@ -120,7 +125,7 @@ class Program:
 
         with self._context():
             lowered = jax.jit(with_gradients).lower(*self._arguments(self.x))
-            program = lowered.compile({"xla_backend_optimization_level": 0})
+            program = lowered.compile({"xla_backend_optimization_level": 0} | self._options)
 
         def run(x):
             with self._context():

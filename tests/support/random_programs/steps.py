@@ -246,12 +246,19 @@ _AFTER_PADS = [
     functools.partial(_padded_then_convolved, edges=[(1, 1, 0)] * 2, shares=True),
 ]
 
+EXTREMES = [
+    lambda s: s.to(s.skip, s.h.max((1, 2))),
+    lambda s: s.to(s.skip, s.h.swapaxes(1, 3).max(3, keepdims=True)),
+    # Near misses.
+    lambda s: s.to(s.skip, s.h.max((2, 3))),
+    lambda s: s.to(s.skip, s.h.min(1)),
+]
+
 READERS = [
     lambda s: s.to(s.skip, _padded_then_pooled(s.h, 0)),
     lambda s: s.to(s.skip, _pooled(s.h)),
     lambda s: s.to(s.skip, _pooled(s.h.swapaxes(1, 2), (2, 3), (2, 1))),
-    lambda s: s.to(s.skip, s.h.max((1, 2))),
-    lambda s: s.to(s.skip, s.h.swapaxes(1, 3).max(3, keepdims=True)),
+    *EXTREMES[:2],
     lambda s: s.to(s.skip, s.h.mean((1, 2))),
     lambda s: s.to(s.skip, jnp.pad(s.h, [(0, 0), (0, 1), (0, 1), (0, 0)])),
     lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2)),
@@ -264,8 +271,7 @@ READERS = [
     lambda s: s.to(s.h, s.h.astype(s.dtype), jnp.sin(s.h.astype(s.dtype))),
     lambda s: s.to(s.h.astype(s.dtype)),
     # Near misses.
-    lambda s: s.to(s.skip, s.h.max((2, 3))),
-    lambda s: s.to(s.skip, s.h.min(1)),
+    *EXTREMES[2:],
     lambda s: s.to(s.skip, _pooled(s.h.swapaxes(2, 3))),
     lambda s: s.to(s.skip, _convolved(s, s.h, 3, 1, [(2, 2)] * 2, lhs_dilation=(2, 2))),
     lambda s: s.to(s.skip, _convolved(s, s.h, 2, 1, [(0, 1)] * 2, lhs_dilation=(2, 2))),
