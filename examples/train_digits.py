@@ -153,6 +153,19 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def compare_with_flax(train: Digits, dtype: str, enlargement: int = 8) -> None:
+    """Times the same network on Flax's own layer, with `fuse` and without.
+
+    The digits are enlarged, since at 8×8 a GPU would spend its time on launching kernels.
+    """
+    model = bn.fuse(ResNet(nn.BatchNorm, jnp.dtype(dtype)))
+    trainer = Trainer(model, model.apply, epochs=1)
+    images = train.images[: 2 * BATCH_SIZE].repeat(enlargement, 1).repeat(enlargement, 2)
+    step, state = jax.jit(trainer.step, donate_argnums=0), jax.jit(trainer.init)(jax.random.key(0))
+    print(f"\nA training step on {len(images)} images of {images.shape[1]}×{images.shape[2]}.")
+    print(bn.compare(step, state, Digits(images, train.labels[: len(images)])))
+
+
 def main(arguments: argparse.Namespace) -> None:
     train, held_out = load()
     model = bn.fuse(ResNet(dtype=jnp.dtype(arguments.dtype)))
@@ -181,6 +194,10 @@ def main(arguments: argparse.Namespace) -> None:
         )
     if accuracy < arguments.min_accuracy:
         raise SystemExit(f"Accuracy {accuracy:.1%} is below {arguments.min_accuracy:.0%}.")
+    if calls:
+        compare_with_flax(train, arguments.dtype)
+    else:
+        print("Where the kernels run, on an NVIDIA GPU, the demo goes on to measure their gain.")
 
 
 if __name__ == "__main__":

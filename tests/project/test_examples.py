@@ -8,6 +8,7 @@ import pytest
 from flax import traverse_util
 
 from examples import finetune_resnet as example
+from examples import train_digits
 from tests.support import harness
 from tests.support.comparison import assert_close
 
@@ -35,7 +36,15 @@ def test_the_demo_reaches_its_accuracy_on_the_kernels(name):
     flags = "--implementation", name, "--require-kernels"
     output = harness.output_of(start("train_digits", *flags, platforms="cuda,cpu"))
     assert re.search(rf"batch norm backend: {name} \(\d+ custom calls\)\n", output)
+    assert "With fuse, on NVIDIA" in output
     assert accuracies(output)[-1] >= 97
+
+
+def test_the_demo_compares_the_fused_step_with_flaxs_own(capsys):
+    train_digits.compare_with_flax(train_digits.load()[0], "float32", enlargement=1)
+    output = capsys.readouterr().out
+    assert float(re.search(r"speed +([\d.]+)", output)[1]) > 0
+    assert 0 < float(re.search(r"difference +([^,]+),", output)[1]) < 1e-2
 
 
 def test_the_demo_can_insist_on_kernels():
