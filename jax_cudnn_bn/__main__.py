@@ -1,14 +1,17 @@
 """`python -m jax_cudnn_bn` reports what is installed and checks each backend that can run."""
 
+import argparse
 import functools
 import importlib.metadata
 import platform
 import sys
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 import jax_cudnn_bn as bn
+from jax_cudnn_bn import _sharded_check
 from jax_cudnn_bn._kernels import cards, extension
 from jax_cudnn_bn._kernels.route import target_of
 from jax_cudnn_bn._kernels.table import BACKENDS
@@ -75,7 +78,27 @@ def _print(title: str, lines: dict[str, str]) -> None:
     print(title, *(f"  {name:18} {value}" for name, value in lines.items()), sep="\n", flush=True)
 
 
-def main() -> int:
+def _check_sharded() -> bool:
+    devices = jax.local_devices()
+    if len(devices) < 2:
+        print(f"--sharded needs several devices, and JAX sees only {devices[0]}.")
+        return False
+    outcomes = list(_sharded_check.outcomes(devices))
+    lines = {
+        f"{o.scheme} {o.dtype}": f"{'passed' if o.passed else 'FAILED'}, error {o.error:.0e}, "
+        f"{o.custom_calls} custom calls, {o.all_reduces} all-reduces"
+        for o in outcomes
+    }
+    _print(f"A fused step on {len(devices)} devices, beside plain JAX on one", lines)
+    return all(outcome.passed for outcome in outcomes)
+
+
+def main(argv: Sequence[str] = ()) -> int:
+    parser = argparse.ArgumentParser("python -m jax_cudnn_bn", description=__doc__)
+    parser.add_argument(
+        "--sharded", action="store_true", help="also check a step that is split over all devices"
+    )
+    arguments = parser.parse_args(argv)
     _print("Versions", {"python": platform.python_version()} | {p: _version(p) for p in _PACKAGES})
     try:
         settings = bn.config.current()
@@ -88,8 +111,9 @@ def main() -> int:
     _print("Native code", _extension_state())
     states = {backend: _backend_state(backend) for backend in sorted(BACKENDS)}
     _print("Backends", {backend: state for backend, (state, _) in states.items()})
-    return 0 if all(sound for _, sound in states.values()) else 1
+    is_sharded_right = not arguments.sharded or _check_sharded()
+    return 0 if is_sharded_right and all(sound for _, sound in states.values()) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))
