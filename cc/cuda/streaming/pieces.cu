@@ -11,6 +11,17 @@ struct PieceParameters : Parameters {
   Pieces pieces;
 };
 
+// One packet of each row, in a tensor whose rows have so many `packets`.
+struct Column {
+  const void* data;
+  int packets;
+  int packet;
+
+  BN_DEVICE const Packet* At(const Place& place) const {
+    return static_cast<const Packet*>(data) + place.row * packets + packet;
+  }
+};
+
 struct OwnPiece {
   Column x;
   Column dx;
@@ -36,9 +47,10 @@ void PiecesForward(BN_PARAMETER PieceParameters p) {
   const Thread<Type> thread(p);
   const OwnPiece own = PieceOf<Type>(p.pieces, thread.packet());
   WithNorm(p.problem.activation, thread.Affines(), [&](const auto& norm) BN_INLINE {
-    thread.Map({own.x}, thread.In(p.buffers.y), [&](const Packet* x) BN_INLINE {
+    const auto body = [&](const Packet* x) BN_INLINE {
       return norm.ActivatedPacket(norm.Normalised(Widen<Type>(*x)));
-    });
+    };
+    thread.Map(Whole{p.buffers.y}, body, own.x);
   });
 }
 
@@ -49,13 +61,14 @@ void PiecesBackward(BN_PARAMETER PieceParameters p) {
   const OwnPiece own = PieceOf<Type>(p.pieces, thread.packet());
   Lanes<Type, GradientSums> sums{};
   WithNorm(p.problem.activation, thread.Affines(), [&](const auto& norm) BN_INLINE {
-    thread.Map({own.x, thread.In(p.buffers.dy)}, own.dx, [&](const Packet* packets) BN_INLINE {
+    const auto body = [&](const Packet* packets) BN_INLINE {
       const Lanes<Type> x = Widen<Type>(packets[0]);
       Lanes<Type> dz = Widen<Type>(packets[1]);
       norm.PullBack(dz, [&]() BN_INLINE { return x; });
       AddGradients(norm, dz, x, sums);
       return Narrow(norm.DirectTerm(dz));
-    });
+    };
+    thread.Map(own.dx, body, own.x, Whole{p.buffers.dy});
   });
   thread.HandIn(sums);
 }

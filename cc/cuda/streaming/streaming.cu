@@ -10,12 +10,13 @@ void StreamingForward(BN_PARAMETER Parameters p) {
   const Thread<Type> thread(p);
   Lanes<Type, Total> sums{};
   WithNorm(p.problem.activation, thread.Affines(), [&](const auto& norm) BN_INLINE {
-    thread.Map({thread.In(p.buffers.x)}, thread.In(p.buffers.y), [&](const Packet* x) BN_INLINE {
+    const auto body = [&](const Packet* x) BN_INLINE {
       const Packet y = norm.ActivatedPacket(norm.Normalised(Widen<Type>(*x)));
       const Lanes<Type> rounded = Widen<Type>(y);
       ForEachLane<Type>([&](int lane) { sums[lane].value += rounded[lane]; });
       return y;
-    });
+    };
+    thread.Map(Whole{p.buffers.y}, body, Whole{p.buffers.x});
   });
   thread.HandIn(sums);
 }
@@ -35,8 +36,7 @@ void StreamingBackward(BN_PARAMETER Parameters p) {
   }
   Lanes<Type, GradientSums> sums{};
   WithNorm(p.problem.activation, thread.Affines(), [&](const auto& norm) BN_INLINE {
-    const Column sources[] = {thread.In(buffers.x), thread.In(buffers.dy)};
-    thread.Map(sources, thread.In(buffers.dx), [&](const Packet* packets) BN_INLINE {
+    const auto body = [&](const Packet* packets) BN_INLINE {
       const Lanes<Type> x = Widen<Type>(packets[0]);
       Lanes<Type> dz = Widen<Type>(packets[1]);
       const Lanes<Type> y = norm.Activated(norm.Normalised(x));
@@ -46,7 +46,8 @@ void StreamingBackward(BN_PARAMETER Parameters p) {
       norm.PullBack(dz, [&]() BN_INLINE { return x; });
       AddGradients(norm, dz, x, sums);
       return Narrow(norm.DirectTerm(dz));
-    });
+    };
+    thread.Map(Whole{buffers.dx}, body, Whole{buffers.x}, Whole{buffers.dy});
   });
   thread.HandIn(sums);
 }

@@ -27,11 +27,19 @@ struct Parameters {
   BN_HOST_DEVICE int entries() const { return problem.groups * problem.channels; }
 };
 
-// Where a thread's packets lie in a tensor whose rows have so many `packets`.
-struct Column {
-  const void* tensor;
-  int packets;
-  int packet;
+// A thread's place: a row, counting those of all groups, and the packet in a whole tensor.
+struct Place {
+  int64_t row;
+  int64_t packet;
+};
+
+// A tensor that has all the channels.
+struct Whole {
+  const void* data;
+
+  BN_DEVICE const Packet* At(const Place& place) const {
+    return static_cast<const Packet*>(data) + place.packet;
+  }
 };
 
 template <typename Type>
@@ -67,29 +75,31 @@ class Thread {
   }
 
   BN_DEVICE int packet() const { return packet_; }
-  BN_DEVICE Column In(const void* whole) const { return {whole, p_.packets, packet_}; }
 
-  // Stores `body(packets)`, which gets one packet of each source.
-  template <int kSources, typename Body>
-  BN_DEVICE void Map(const Column (&sources)[kSources], const Column& target, Body body) const {
-    constexpr int kRows = kPacketsAtOnce / kSources;
-    const int64_t first = group_ * p_.problem.rows;
+  // Stores `body(packets)`, which gets one packet of each source. Each tensor has a method `At`.
+  template <typename Target, typename Body, typename... Sources>
+  BN_DEVICE void Map(const Target& target, Body body, const Sources&... sources) const {
+    constexpr int kRows = kPacketsAtOnce / sizeof...(Sources);
+    const int64_t first = group_ * p_.problem.rows * p_.packets;
+    const int step = down_ * p_.packets;
     const int64_t skipped = part_ * kRows * down_ + ThreadIndex() / p_.slice;
-    int64_t last = is_used_ ? p_.problem.rows - 1 - skipped : -1;
-    const auto at = [&](const Column& column, int row) BN_INLINE {
-      const int64_t index = (first + last) * column.packets + column.packet;
-      return static_cast<const Packet*>(column.tensor) + index - row * down_ * column.packets;
+    const int64_t stride = int64_t{p_.parts} * kRows * step;
+    int64_t offset = is_used_ ? (p_.problem.rows - 1 - skipped) * p_.packets + packet_ : -1;
+    int64_t last_row = (group_ + 1) * p_.problem.rows - 1 - skipped;
+    const auto place = [&](int row) BN_INLINE {
+      return Place{last_row - row * down_, first + offset - row * step};
     };
 #pragma unroll 1
-    for (; last >= 0; last -= p_.parts * kRows * down_) {
-      Packet packets[kRows][kSources] = {};
-      Unrolled<kRows * kSources>([&](int i) {
-        const int row = i / kSources;
-        LoadPacket(at(sources[i % kSources], row), packets[row][i % kSources].words,
-                   CachePolicy::Drop(), last >= row * down_);
+    for (; offset >= 0; offset -= stride, last_row -= p_.parts * kRows * down_) {
+      Packet packets[kRows][sizeof...(Sources)] = {};
+      Unrolled<kRows>([&](int row) {
+        Packet* packet = packets[row];
+        (LoadPacket(sources.At(place(row)), packet++->words, CachePolicy::Drop(),
+                    offset >= row * step),
+         ...);
       });
       Unrolled<kRows>([&](int row) BN_INLINE {
-        if (last >= row * down_) *const_cast<Packet*>(at(target, row)) = body(packets[row]);
+        if (offset >= row * step) *const_cast<Packet*>(target.At(place(row))) = body(packets[row]);
       });
     }
   }
