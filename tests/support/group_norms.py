@@ -54,6 +54,14 @@ def _channels_first(view):
     return norm
 
 
+def _one_row_for_each_group(x, scale, bias, _=None):
+    x = jnp.moveaxis(x, -1, 1)
+    sharding = jax.typeof(x).sharding.spec[0]
+    rows = x.reshape(len(x) * GROUPS, -1, out_sharding=sharding and jax.P(sharding))
+    y = _standardised(rows, 1).reshape(x.shape, out_sharding=sharding and jax.P(sharding))
+    return (jnp.moveaxis(y, 1, -1) * scale + bias).astype(x.dtype)
+
+
 def _parameters_in_groups(x, scale, bias, _=None):
     z = _view(x, -1, GROUPS, x.shape[-1] // GROUPS).astype(jnp.float32)
     mean = z.mean((1, 3), keepdims=True)
@@ -110,6 +118,7 @@ GROUP = {
     "channels first": _channels_first(lambda x: (GROUPS, -1, *x.shape[2:])),
     "channels first, flattened": _channels_first(lambda x: (GROUPS, -1)),
     "channels first, one group": _channels_first(lambda x: (1, -1)),
+    "a row for each group": _one_row_for_each_group,
     "parameters in groups": _parameters_in_groups,
     "repeated": _spread_by(lambda s, n: jnp.repeat(s, n, -1)),
     "two stages": _in_two_stages,

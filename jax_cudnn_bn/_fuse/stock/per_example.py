@@ -93,16 +93,11 @@ def _nearest_sum(graph: Graph, root: Node) -> Node | None:
 
 def _splits(total: Node, y: Var) -> Iterator[Split]:
     """Those that would give y as many statistics as the sum has results."""
-    shape, sums = type_of(y).shape, [size for size in type_of(total.result).shape if size != 1]
+    shape, sums = type_of(y).shape, type_of(total.result).size
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     is_reshaped = type_of(total.eqn.invars[0]).shape != shape
-    for count in [len(sums) - 1] * (is_reshaped and bool(sums)) + [len(sums)]:
-        groups, others = math.prod(sums[count:]), axes[count:]
-        if len(others) > 1 and [shape[axis] for axis in axes[:count]] == sums[:count]:
-            for axis in others[-1], others[0]:
-                if (
-                    isinstance(groups, int)
-                    and 0 < groups < shape[axis]
-                    and not shape[axis] % groups
-                ):
-                    yield Split(axis, groups, shape[axis] // groups)
+    for count in range(len(axes) - 1) if isinstance(sums, int) else ():
+        groups, rest = divmod(sums, math.prod(shape[axis] for axis in axes[:count]))
+        for axis in (axes[-1], axes[count]) if not rest and (is_reshaped or groups == 1) else ():
+            if 0 < groups < shape[axis] and not shape[axis] % groups:
+                yield Split(axis, groups, shape[axis] // groups)
