@@ -2,10 +2,9 @@
 
 import pytest
 
-from jax_cudnn_bn import __main__ as command
 from jax_cudnn_bn import _sharded_check
 from jax_cudnn_bn._running import collectives
-from tests.support import emulator
+from tests.support import emulator, harness
 
 pytestmark = pytest.mark.slow
 
@@ -32,8 +31,7 @@ def test_statistics_that_are_not_exchanged_fail(devices, monkeypatch):
     assert not next(_sharded_check.outcomes(devices[:2])).passed
 
 
-def test_one_device_is_too_few(monkeypatch, capsys):
-    one = command.jax.devices()[:1]
-    monkeypatch.setattr(command.jax, "local_devices", lambda **_: one)
-    assert command.main(["--sharded"]) == 1
-    assert "needs several devices" in capsys.readouterr().out
+def test_one_device_is_too_few():
+    process = harness.start_python("-m", "jax_cudnn_bn", "--sharded", JAX_PLATFORMS="cpu")
+    assert "needs several devices" in process.communicate()[0]
+    assert process.returncode == 1
