@@ -9,10 +9,13 @@ than the original's runs differ between seeds.
 """
 
 import argparse
+import collections
 import concurrent.futures
 import functools
 import json
 import pathlib
+import re
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -21,27 +24,76 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_bn as bn
+from benchmarks.models import linen_diffusion
 from benchmarks.models.linen_resnet import Bottleneck
 from examples import train_digits as digits
 
 
-class BottleneckNet(digits.ResNet):
-    """ResNet-50's blocks in bfloat16, on images large enough for the linear kernels to pay."""
+class Blocks(digits.ResNet):
+    """A stem, and then the blocks of a larger family."""
+
+    def blocks(self, x: jax.Array, norm: Callable[..., nn.Module]) -> jax.Array:
+        raise NotImplementedError
+
+    def conv(self, x: jax.Array, width: int, side: int, **options: Any) -> jax.Array:
+        return nn.Conv(width, (side, side), dtype=self.dtype, **options)(x)
 
     @nn.compact
     def __call__(self, x: jax.Array, training: bool) -> jax.Array:
         norm = functools.partial(
-            self.batch_norm, use_running_average=not training, momentum=0.9, dtype=jnp.bfloat16
+            self.batch_norm, use_running_average=not training, momentum=0.9, dtype=self.dtype
         )
-        x = nn.relu(norm()(nn.Conv(64, (3, 3), dtype=jnp.bfloat16)(x)))
-        x = nn.relu(norm()(nn.Conv(64, (3, 3), dtype=jnp.bfloat16)(x)))
+        for _ in range(2):
+            x = nn.relu(norm()(self.conv(x, 64, 3)))
+        return nn.Dense(10)(self.blocks(x, norm).mean((1, 2)))
+
+
+class Bottlenecks(Blocks):
+    """ResNet-50's, on images large enough for the linear kernels to pay."""
+
+    def blocks(self, x: jax.Array, norm: Callable[..., nn.Module]) -> jax.Array:
         x = x.repeat(6, 1).repeat(6, 2)
         for width, stride in (64, 1), (64, 1), (128, 2):
-            x = Bottleneck(width, stride, norm)(x)
-        return nn.Dense(10)(x.mean((1, 2)))
+            x = Bottleneck(width, stride, norm, self.dtype)(x)
+        return x
 
 
-MODELS = {"demo": digits.ResNet, "bottleneck": BottleneckNet}
+class InvertedResiduals(Blocks):
+    """MobileNetV2's."""
+
+    def blocks(self, x: jax.Array, norm: Callable[..., nn.Module]) -> jax.Array:
+        for side in 3, 5:
+            y = nn.relu6(norm()(self.conv(x, 128, 1)))
+            y = nn.relu6(norm()(self.conv(y, 128, side, feature_group_count=128)))
+            x += norm()(self.conv(y, 64, 1))
+        return x
+
+
+class DenseLayers(Blocks):
+    def blocks(self, x: jax.Array, norm: Callable[..., nn.Module]) -> jax.Array:
+        for _ in range(4):
+            x = jnp.concatenate([x, self.conv(nn.relu(norm()(x)), 16, 3)], -1)
+        return nn.relu(norm()(x))
+
+
+class GroupNorms(Blocks):
+    """A diffusion model's."""
+
+    def blocks(self, x: jax.Array, norm: Callable[..., nn.Module]) -> jax.Array:
+        return linen_diffusion.Block(96, self.dtype)(linen_diffusion.Block(64, self.dtype)(x))
+
+
+MODELS = {
+    "demo": digits.ResNet,
+    "bottleneck": Bottlenecks,
+    "mobile": InvertedResiduals,
+    "dense": DenseLayers,
+    "group": GroupNorms,
+}
+
+
+def custom_calls(lowered: jax.stages.Lowered) -> dict[str, int]:
+    return dict(collections.Counter(re.findall(r"@jax_cudnn_bn_(\w+)_v\d", lowered.as_text())))
 
 
 def compare(seeds: int, epochs: int, dtype: str, model: str = "demo") -> dict[str, Any]:
@@ -75,8 +127,7 @@ def compare(seeds: int, epochs: int, dtype: str, model: str = "demo") -> dict[st
             result["loss"].append(curve)
             result["accuracy"].append(accuracy)
             print(f"seed {seed} {name:8} loss {loss:.5f} accuracy {accuracy:.2%}", flush=True)
-    results["fused"]["custom_calls"] = digits.kernel_calls(compiled["fused step"])
-    results["fused"]["linear_layers"] = programs["fused step"].as_text().count("linear_moments")
+    results["fused"]["custom_calls"] = custom_calls(programs["fused step"])
     return results
 
 
@@ -114,8 +165,7 @@ def main() -> None:
     results = compare(arguments.seeds, arguments.epochs, arguments.dtype, arguments.model)
     table, equal = summarise(results)
     device = jax.devices()[0].device_kind
-    print(f"\n{device}, {arguments.dtype}, custom calls: {dict(results['fused']['custom_calls'])}")
-    print(f"Layers on the linear kernels: {results['fused']['linear_layers']}")
+    print(f"\n{device}, {arguments.dtype}, custom calls: {results['fused']['custom_calls']}")
     print(table)
     if arguments.json:
         record = {"device": device, "dtype": arguments.dtype, "equal": equal, **results}

@@ -3,6 +3,7 @@
 python -m benchmarks.models --compile-time --json models.json
 python -m benchmarks.models --models resnet50 --phases training --kernels
 python -m benchmarks.models --variants original fused fused:disable=linear,stem fused:mode=spatial
+python -m benchmarks.models --variants stock stock:split=true   # As if devices shared statistics.
 """
 
 import argparse

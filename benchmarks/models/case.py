@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ import optax
 import jax_cudnn_bn as bn
 from benchmarks.models.model import CLASSES, Model, Phase
 from jax_cudnn_bn import _timing
+from jax_cudnn_bn._kernels.family import Site
 
 LEARNING_RATE = 0.01
 FINETUNING_RATE = 1e-6  # Nothing holds the random weights' activations in check.
@@ -93,7 +95,10 @@ class Case:
         step = functools.partial(_train, self.model, self.phase == "training")
         if self.phase == "inference":
             step = functools.partial(_infer, self.model)
-        with bn.config.override(**self.settings):
+        settings = dict(self.settings)
+        # The kernels that shared statistics take, without the collectives between them.
+        split = mock.patch.object(Site, "is_alone", False) if settings.pop("split", False) else None
+        with bn.config.override(**settings), split or contextlib.nullcontext():
             self.lowered = jax.jit(step, donate_argnums=0).lower(
                 self._initial_state(), self.data.inputs, self.data.labels
             )

@@ -1,9 +1,12 @@
 """The model benchmarks compare what they claim to. Their speed is not tested."""
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_cudnn_bn as bn
 from benchmarks import critics, equal_training
 from benchmarks.models import __main__ as command
 from benchmarks.models import results
@@ -77,6 +80,15 @@ def test_the_conformer_has_its_stated_size_and_only_its_batch_norms_are_fused():
     assert [activation.name for activation in activations if activation] == ["silu"] * 4
 
 
+def test_the_split_variant_runs_the_kernels_of_shared_statistics(kernels):
+    model = command.MODELS["small_resnet"]("stock", True)
+    for split in False, True:
+        case = Case("", "", "training", lambda: model, {"split": split}, Data.make(model, 2, 8))
+        case.lower()
+        text = case.lowered.as_text()
+        assert ("cuda_input_gradient" in text, "cuda_backward" in text) == (split, not split)
+
+
 def test_a_failed_or_wrong_variant_is_reported():
     model = command.MODELS["resnet18"]("swapped", True)
     data = Data.make(model, 2, 8)
@@ -105,6 +117,20 @@ def test_the_critics_are_timed_only_if_they_train_alike(monkeypatch):
     monkeypatch.setattr(critics.bn, "fuse", lambda apply: lambda state, x: apply(state, x**2))
     with pytest.raises(AssertionError, match="stock"):
         critics.measure(batch=16, width=8, steps=3)
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize(
+    ("name", "kernel"),
+    [("bottleneck", "linear"), ("mobile", "depthwise"), ("dense", "pieces"), ("group", "group")],
+)
+def test_each_model_for_equal_training_takes_its_kernels(name, kernel):
+    model = bn.fuse(equal_training.MODELS[name](nn.BatchNorm, jnp.bfloat16))
+    x = jax.ShapeDtypeStruct((64, 8, 8, 1), "float32")
+    variables = jax.eval_shape(lambda x: model.init(jax.random.key(0), x, False), x)
+    forward = jax.jit(lambda *arguments: model.apply(*arguments, True, mutable=True))
+    lowered = forward.trace(variables, x).lower(lowering_platforms=("cuda",))
+    assert any(kernel in call for call in equal_training.custom_calls(lowered))
 
 
 @pytest.mark.parametrize(("shift", "equal"), [(0.01, True), (0.5, False)])
