@@ -6,6 +6,7 @@ The model, the photographs and their credits are those of `examples/finetune_res
 """
 
 import argparse
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -39,13 +40,13 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--side", type=int, default=128)
     arguments = parser.parse_args()
-    variables = example.pretrained()
     images, _ = example.crops(np.random.default_rng(0), arguments.batch, arguments.side)
-    with jax.enable_x64(True):
-        wide = jax.tree.map(np.float64, (variables, images))
-        exact = results(example.ResNet(dtype=jnp.float64).apply, *wide)
     rows, worst = [], 0.0
-    for dtype in "bfloat16", "float32":
+    for dtype, stored in ("bfloat16", "float32"), ("bfloat16", "bfloat16"), ("float32", "float32"):
+        variables = jax.tree.map(functools.partial(jnp.array, dtype=stored), example.pretrained())
+        with jax.enable_x64(True):
+            wide = jax.tree.map(np.float64, (variables, images))
+            exact = results(example.ResNet(dtype=jnp.float64).apply, *wide)
         apply = example.ResNet(dtype=dtype).apply
         with bn.config.override(fuse="always"):
             _, *later = bn.fuse(apply).report(variables, images).calls
@@ -53,7 +54,8 @@ def main() -> None:
                 raise SystemExit("A norm after the first is not folded.")
             both = [results(function, variables, images) for function in (apply, bn.fuse(apply))]
         pairs = [[error(found[name], exact[name]) for found in both] for name in exact]
-        rows.append([dtype, *(f"{stock:.1e} / {folded:.1e}" for stock, folded in pairs)])
+        label = f"{dtype}, stored in {stored}"
+        rows.append([label, *(f"{stock:.1e} / {folded:.1e}" for stock, folded in pairs)])
         worst = max(worst, *(folded / stock for stock, folded in pairs))
     print(table(["Flax / folded", *exact], rows))
     if not worst <= 2:

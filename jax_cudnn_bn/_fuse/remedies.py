@@ -16,7 +16,6 @@ _REMEDIES = {
     "which the kernels do not know": "use one that they know, such as relu or silu",
     "has its own custom derivative": "if it is one of jax.nn's activations, use that",
     "an activation that may follow": "merge a known activation, such as relu, or leave it to XLA",
-    "in half precision already": "keep the weights in float32, and cast them inside the model",
     "not simply the mean and biased variance": "use the input's own mean, and ddof=0",
 }
 

@@ -45,12 +45,11 @@ def absorb(context: Context, unit: Unit) -> str | None:
     if reason := _why_it_does_not_pay(context, unit, node.result, weights):
         return reason
     faster = stem.form(context, unit, path, node)
-    source, arranged = matching.unrounded(context.graph, weights)
     unit.before[:0] = ["stem"] * bool(faster)
     if pool:
         max_pool.take(unit, pool)
 
-    if reason := _why_it_cannot(context, unit, node, x, type_of(source).dtype.itemsize >= 4):
+    if reason := _why_it_cannot(context, unit, node, x):
         if faster:
             nvidia.rewrite(unit, faster)
         if pool:
@@ -69,7 +68,9 @@ def absorb(context: Context, unit: Unit) -> str | None:
     windows = pool.windows if pool else None
     both = folded.Folded(problem, product, path, weight_axis, windows, is_last and is_large)
     unit.run = _run(both, node, side)
-    unit.operands |= {"x": Operand((x,)), "weights": Operand((source,), arranged)}
+    source, arranged = matching.unrounded(context.graph, weights)
+    wide = Operand((source,), lambda stored: arranged(stored).astype(problem.stats_dtype))
+    unit.operands |= {"x": Operand((x,)), "weights": wide}
     unit.taken += [node, *path.nodes]
     unit.before.insert(0, "fold")
     unit.notes.append("it is folded into the layer before it")
@@ -102,10 +103,8 @@ def _why_it_does_not_pay(context: Context, unit: Unit, result: Var, weights: Ato
     return None
 
 
-def _why_it_cannot(context: Context, unit: Unit, node: Node, x: Atom, is_wide: bool) -> str | None:
+def _why_it_cannot(context: Context, unit: Unit, node: Node, x: Atom) -> str | None:
     problem = unit.problem
-    if not is_wide:
-        return "the layer's weights are in half precision already, and would be rounded twice"
     if problem.dtype == jnp.float16:
         return "in float16, a folded weight could overflow or lose its digits"
     if problem.has_mixed_types or any(type_of(v).dtype != problem.dtype for v in node.eqn.invars):

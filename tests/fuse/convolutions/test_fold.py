@@ -173,7 +173,7 @@ def _hard(case, variables):
     return x
 
 
-@pytest.mark.parametrize("dtype", [BF16, jnp.float16])
+@pytest.mark.parametrize(("dtype", "stored"), [(BF16, "f4"), (BF16, BF16), (jnp.float16, "f4")])
 @pytest.mark.parametrize(
     "case",
     [
@@ -183,11 +183,12 @@ def _hard(case, variables):
     ],
 )
 @pytest.mark.parametrize("head", [computed, lambda x: x], ids=["computed", "given"])
-def test_it_is_within_twice_the_unfused_error(any_layer_pays, case, dtype, head):
+def test_it_is_within_twice_the_unfused_error(any_layer_pays, case, dtype, stored, head):
     unit = functools.partial(Unit, functools.partial(nn.Conv, 64, (1, 1)), tail=lambda y, x: y)
     unit = functools.partial(unit, head=head)
     variables = variables_of(unit())
     x, model = _hard(case, variables), unit(dtype=dtype)
+    variables["params"] = jax.tree.map(lambda array: array.astype(stored), variables["params"])
     variables = jax.device_put(variables)  # NumPy would round the weights before `fuse` sees them.
     (call,) = bn.fuse(model.apply).report(variables, x).calls
     assert ("fold" in call.before) == (dtype == BF16 and head is computed)
@@ -206,10 +207,10 @@ def test_it_is_within_twice_the_unfused_error(any_layer_pays, case, dtype, head)
         assert ours <= 2 * theirs + 1e-6 * np.linalg.norm(wanted), index
 
 
-def _large(model, dtype=np.float32, batch=64):
+def _large(model, batch=64):
     x = jax.ShapeDtypeStruct((batch, 56, 56, 64), BF16)
     variables = jax.eval_shape(model.init, jax.random.key(0), x)
-    return jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, dtype), variables), x
+    return variables, x
 
 
 def wide(**options):
@@ -220,7 +221,6 @@ def wide(**options):
 @pytest.mark.parametrize(
     ("model", "options", "reason"),
     [
-        (wide(), {"dtype": BF16}, "rounded twice"),
         (wide(head=lambda x: x), {}, "no norm comes before"),
         (wide(dtype=jnp.float16), {}, "in float16"),
         (wide(), {"batch": 1}, "too small"),
