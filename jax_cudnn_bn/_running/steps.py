@@ -105,7 +105,7 @@ def _around_bare_norm(step: Step, arrays: Arrays) -> Arrays:
     """The kernels normalise, and the formula applies the epilogue."""
     stage, problem, family, _ = step
     bare = problem.bare(problem.dtype)
-    given = only(arrays, "x", "mask", "scale", "bias", *STATS, *SUMS)
+    given = only(arrays, "x", "mask", "scale", "bias", "offset", *STATS, *SUMS)
     if stage in ("forward", "normalise"):
         results = family.run(stage, bare, given)
         arrays = arrays | without(results, "y")

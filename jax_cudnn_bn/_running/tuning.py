@@ -86,8 +86,10 @@ def _proposals(stage: Stage, problem: Problem) -> Iterator[Problem]:
 def _candidates(stage: Stage, problem: Problem, site: Site) -> list[Problem]:
     distinct: dict[Any, Problem] = {}
     for proposal in _proposals(stage, problem):
+        # Another library's norm would fall back, and warn of a backend that nobody has named.
+        strict = proposal.with_norm(is_stock=False)
         try:
-            routes = [unfolded(timed, proposal, site)[0] for timed in _stages_timed(stage, problem)]
+            routes = [unfolded(timed, strict, site)[0] for timed in _stages_timed(stage, problem)]
         except UnsupportedError:
             continue
         backends = tuple(step.backend for steps in routes for step in steps)

@@ -155,6 +155,23 @@ def test_a_diffusion_block_is_one_call(all_backends, exact_products, kind):
     assert compare_fused(function, X, PARAMETERS).launches == LAUNCHES[kind]
 
 
+def test_the_bias_before_it_counts_where_the_kernel_gets_only_the_bare_norm(kernels):
+    def function(x, shift):
+        return jax.nn.relu(LINEN(jnp.sin(x) + shift, SCALE[:6], BIAS[:6]) * x[..., :1])
+
+    arguments = X[..., :6], 3 * BIAS[:6]
+    (call,) = calls(function, *arguments)
+    assert (call.before, call.absorbed) == (("bias",), ("scale", "relu"))
+    assert compare_fused(function, *arguments).launches == harness.GROUP
+
+
+@pytest.mark.extension
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_autotuning_passes_over_cudnn(all_backends):
+    with bn.config.override(autotune=True):
+        compare_fused(activated(LINEN), X, SCALE, BIAS)
+
+
 @pytest.mark.accuracy
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_its_error_is_within_twice_the_original(all_backends, exact_products, dtype):
