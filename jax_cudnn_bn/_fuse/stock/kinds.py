@@ -54,7 +54,9 @@ def _is_averaged(graph: Graph, variances: Iterable[Element]) -> bool:
             if node.name in ("add", "sub"):
                 other = matching.other_operand(node, value)
                 is_stored = isinstance(other, Var) and matching.constant(graph, other) is None
-                if is_stored and elements.source(graph, Element.each(other)).size == size:
+                stored = elements.source(graph, Element.each(other))
+                # A scalar is an epsilon, even beside a single variance.
+                if is_stored and stored.index and stored.size == size:
                     return True
             elif node.name in ("mul", "stop_gradient") or views.is_view(node):
                 values.append(node.result)
