@@ -60,9 +60,10 @@ def test_every_activation_and_shortcut_is_fused(name, activations, residuals):
 
 
 @pytest.mark.parametrize(
-    ("name", "norms"), [("resnet50_group_norm", 7), ("diffusion_unet", 15), ("latent_decoder", 5)]
+    ("name", "norms"), [("resnet50_group_norm", 6), ("diffusion_unet", 15), ("latent_decoder", 5)]
 )
 def test_the_group_norms_are_fused(name, norms):
+    """All but the ResNet's last, which XLA fuses with the mean after it."""
     found = calls_in(traced(command.MODELS[name]("stock", True)))
     assert sum(call.norm.is_per_example and bool(call.norm.activation) for call in found) == norms
 

@@ -81,6 +81,30 @@ def test_a_model_under_an_upgrade_flag(upgraded, all_backends, any_layer_pays, o
         compare_fused(function, x, tolerance=1e-4)
 
 
+class Others(nn.Module):
+    """A group norm, a dense block and a maximum."""
+
+    @nn.compact
+    def __call__(self, x):
+        x = nn.silu(nn.GroupNorm(2)(nn.Dense(8)(x)))
+        for _ in range(2):
+            x = jnp.concatenate([x, nn.Dense(8, False)(nn.relu(nn.BatchNorm(False)(x)))], -1)
+        return nn.BatchNorm(False)(jnp.sin(x))
+
+
+def test_other_patterns_under_an_upgrade_flag(upgraded, all_backends, exact_products):
+    variables = jax.jit(Others().init)(jax.random.key(0), X)
+
+    def function(x):
+        return Others().apply(variables, x, mutable="batch_stats")[0].max((1, 2))
+
+    assert absorbed(function, jnp.asarray(X)) == ["silu", "relu", "relu", "maximum"]
+    outcome = harness.run(with_gradients(bn.fuse(function)), X)
+    # Outside `jit`, y is stored, and so has an element that equals its maximum.
+    assert_same(outcome.result, with_gradients(function)(jnp.asarray(X)), 1e-4)
+    assert {"cuda_group_backward", "cuda_pieces_backward"} <= set(outcome.launches)
+
+
 def test_checkpoints_and_loops_under_an_upgrade_flag(upgraded, split_backend):
     def block(x, _):
         y, batch = bn.batch_norm_training(x, mask=MASK)

@@ -100,7 +100,7 @@ def test_the_report_takes_types_in_place_of_arrays():
 def test_it_warns_when_it_finds_no_norm():
     model = nn.LayerNorm()
     variables = model.init(jax.random.key(0), X)
-    with pytest.warns(UserWarning, match="found no batch norm"):
+    with pytest.warns(UserWarning, match="found no batch, group or instance norm"):
         assert_same(bn.fuse(model.apply)(variables, X), model.apply(variables, X))
 
 

@@ -21,6 +21,16 @@ def hurried():
         yield
 
 
+def one_operation_at_a_time():
+    """For the gradient of `jnp.max`, which looks for the elements that equal its result.
+
+    Fusions can compute them a second time and round them differently, so that it finds none.
+    """
+    # Without fusions, the older code generator gets even programs of plain JAX wrong.
+    emitters = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
+    return _with_options({"xla_disable_hlo_passes": "fusion"} | emitters)
+
+
 def _with_options(options):
     """XLA reads its flags only once, and JAX takes options only for one `jit` at a time."""
     original = compiler.get_compile_options

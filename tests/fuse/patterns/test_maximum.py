@@ -9,8 +9,14 @@ import numpy as np
 import pytest
 
 import jax_cudnn_bn as bn
-from tests.support import harness, schemes
-from tests.support.comparison import BF16, assert_close, compare, with_gradients
+from tests.support import cpu_compiler, harness, schemes
+from tests.support.comparison import (
+    BF16,
+    assert_as_accurate,
+    assert_close,
+    assert_same,
+    with_gradients,
+)
 from tests.support.gpu_compiler import Program
 from tests.support.layer_cases import normal
 from tests.support.transformations import TRANSFORMATIONS
@@ -23,21 +29,23 @@ X[:, :, 10:] = X[:, :, :6]
 PARAMETERS = {"scale": normal(1, 8) * (np.arange(8) > 1), "bias": normal(2, 8) + 0.5}
 
 
-def cloud(x, parameters, axis_name=None, activation=nn.relu, pool=lambda y: y.max(2), keep=None):
+def cloud(x, parameters, axis_name=None, activation=nn.relu, pool=lambda y: y.max(2)):
     stats = {"mean": jnp.zeros(x.shape[-1]), "var": jnp.ones(x.shape[-1])}
     norm = nn.BatchNorm(False, axis_name=axis_name, dtype=x.dtype)
     y, _ = norm.apply({"params": parameters, "batch_stats": stats}, x, mutable="batch_stats")
-    return pool((keep or (lambda y: y))(activation(y)))
+    return pool(activation(y))
 
 
-def original(function):
-    """XLA may compute y twice, and round it so differently that the gradient finds no maximum."""
-    return functools.partial(function, keep=jax.lax.optimization_barrier)
+def on_the_host(run):
+    with jax.default_device(jax.devices("cpu")[0]), cpu_compiler.one_operation_at_a_time():
+        return jax.device_get(run())
 
 
-def check(function, x=X, transform=with_gradients, **options):
-    both = map(transform, (bn.fuse(function), original(function)))
-    return compare(*both, x, PARAMETERS, **options)
+def check(function, transform=with_gradients, tolerance=2e-5):
+    outcome = harness.run(transform(bn.fuse(function)), X, PARAMETERS)
+    wanted = on_the_host(lambda: harness.run(transform(function), X, PARAMETERS).result)
+    assert_same(outcome.result, wanted, tolerance)
+    return outcome
 
 
 def absorbed(function, **options):
@@ -80,7 +88,13 @@ def test_near_misses(options):
 
 
 def test_bfloat16():
-    assert check(cloud, X.astype(BF16)).launches == {"cuda_moments": 1}
+    def plain(x):
+        return on_the_host(lambda: harness.run(with_gradients(cloud), x, PARAMETERS).result)
+
+    x = X.astype(BF16)
+    outcome = harness.run(with_gradients(bn.fuse(cloud)), x, PARAMETERS)
+    assert outcome.launches == {"cuda_moments": 1}
+    assert_as_accurate(outcome.result, plain(x), plain(x.astype(np.float32)))
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -93,8 +107,9 @@ def test_a_value_that_is_not_finite_spoils_its_channel(bad):
 
 @pytest.mark.parametrize("scheme", schemes.ALL)
 def test_under_every_scheme(host_kernels, scheme):
-    ours, plain = (schemes.run(scheme, cloud, X, PARAMETERS, wrap) for wrap in (bn.fuse, original))
-    assert_close(ours.result, plain.result, 1e-4)
+    ours = schemes.run(scheme, cloud, X, PARAMETERS, bn.fuse)
+    wanted = on_the_host(lambda: schemes.run(scheme, cloud, X, PARAMETERS).result)
+    assert_close(ours.result, wanted, 1e-4)
     # For gradients of each example, the maximum runs apart.
     assert ours.launches == (harness.SPLIT if scheme == "examples shared" else {"cuda_moments": 1})
     assert all(kind == "all-reduce" for kind, _ in ours.collectives)

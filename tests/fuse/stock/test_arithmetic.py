@@ -61,7 +61,7 @@ def test_a_batch_norm_that_stays_is_reported(name):
     function = bn.fuse(ALTERED[name])
     (call,) = function.report(*ARGS).calls
     assert "biased variance" in call.reason and not call.runs_on_kernels
-    with pytest.warns(UserWarning, match="left every batch norm alone"):
+    with pytest.warns(UserWarning, match="left every norm alone"):
         function(*ARGS)
 
 

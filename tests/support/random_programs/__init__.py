@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_bn as bn
-from tests.support import harness
+from tests.support import cpu_compiler, harness
 from tests.support.random_programs import steps
 
 SHAPE = (8, 6, 6, steps.CHANNELS)
@@ -79,11 +79,11 @@ class Program:
         self.fuses_inside, self.checks_types = rng.random() < 0.5, rng.random() < 0.7
         chain = [step for _ in range(rng.choice([1, 1, 2, 3])) for step in steps.block(rng)]
         self._step = _nested(rng, chain)
-        # The CPU's fusions can round two copies of a value differently. The gradient of the
-        # original's `jnp.max` then finds no element that equals its result, and is NaN.
         is_on_cpu = self._is_sharded or not harness.has_gpu()
         is_fragile = is_on_cpu and any(step in steps.EXTREMES for step in chain)
-        self._options = {"xla_disable_hlo_passes": "fusion"} if is_fragile else {}
+        self._compiler = (
+            cpu_compiler.one_operation_at_a_time if is_fragile else contextlib.nullcontext
+        )
         values = np.random.default_rng(self.seed)
         self.x = np.asarray(values.normal(0.4, 1.7, SHAPE), self.dtype).astype(np.float32)
         self.parameters = jax.tree.map(np.float32, steps.parameters(values))
@@ -123,9 +123,9 @@ class Program:
             ]
             return results, pullback(cotangents)
 
-        with self._context():
+        with self._context(), self._compiler():
             lowered = jax.jit(with_gradients).lower(*self._arguments(self.x))
-            program = lowered.compile({"xla_backend_optimization_level": 0} | self._options)
+            program = lowered.compile({"xla_backend_optimization_level": 0})
 
         def run(x):
             with self._context():
