@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import timing
+from benchmarks import sweep, timing
 from benchmarks.ops import cases, report, run, steps
 from benchmarks.timing import Event
 
@@ -22,6 +22,16 @@ def test_the_timer_takes_the_median_call_and_counts_overlap_once():
     assert timing.summarise(events, 3) == timing.Timing(6, [("kernel", 4), ("kernel", 3)])
     with pytest.raises(RuntimeError, match="no GPU work"):
         timing.summarise([], 3)
+
+
+@pytest.mark.filterwarnings("ignore:fuse (found no|left every)")
+def test_the_sweep_runs_every_kind_and_fails_on_a_loss(monkeypatch, capsys):
+    layers = [sweep.Layer.draw(seed, [kind], 2**10) for seed, kind in enumerate(sweep.KINDS)]
+    assert all(outcome.error < sweep.TOLERANCE for outcome in sweep.measure(layers))
+    monkeypatch.setattr(sweep, "measure", lambda _: [sweep.Outcome("slow", 1, 0.97, 1, 0)])
+    with pytest.raises(SystemExit, match="0 are wrong and 1 lose"):
+        sweep.main(["--layers", "1"])
+    assert "loses" in capsys.readouterr().out
 
 
 def test_right_contenders_are_timed_and_a_wrong_one_is_reported(kernels, monkeypatch):
