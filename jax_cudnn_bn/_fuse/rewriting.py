@@ -74,21 +74,8 @@ _BY_READERS: Patterns = (
 _CONCATENATION: Patterns = (("concatenation", concatenation.repeat_for_backward),)
 _LAST: Patterns = (("concatenation", pieces.repeat_for_backward),)
 _LISTED = (name for name, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS, *_LAST))
-NAMES = tuple(
-    dict.fromkeys(
-        [
-            "stock",
-            "group norm",
-            *_LISTED,
-            "depthwise",
-            "squeeze",
-            "pieces",
-            "product",
-            "fold",
-            "updates",
-        ]
-    )
-)
+_UNLISTED = ("depthwise", "squeeze", "pieces", "product", "fold", "updates")
+NAMES = tuple(dict.fromkeys(["stock", "group norm", *_LISTED, *_UNLISTED]))
 
 _NORMS = tuple(stages.PAIRS)
 # Outside `jit`, an opened function runs one operation at a time. One that holds no norm is worth
@@ -198,6 +185,7 @@ def _match(context: Context) -> dict[Node, Unit]:
             max_pool.keep_positions(context, unit)
     layers.absorb(units)
     pointwise.absorb(context, units)
+    context.owners |= {node: unit for unit in units.values() for node in unit.taken}
     for unit in units.values():
         _apply(_LAST, context, unit)
     if context.allows("updates"):

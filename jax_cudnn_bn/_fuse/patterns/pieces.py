@@ -25,6 +25,7 @@ from jax_cudnn_bn._kernels.pieces import MOST_PIECES
 from jax_cudnn_bn._ops.call import Call
 from jax_cudnn_bn._ops.concatenation import Concatenation
 from jax_cudnn_bn._ops.operands import STATS, Arrays, without
+from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._primitives import stages
 
 _PRODUCTS = (primitives.conv_general_dilated_p, primitives.dot_general_p)
@@ -88,10 +89,8 @@ class Pieces:
         if key not in self._measured:
             shape = tuple(width if a == axis else n for a, n in enumerate(problem.shape))
             own = problem.bare(problem.dtype).replace(x_shape=shape)
-            moments, run = (
-                unit.statistics(width),
-                functools.partial(bind, stages.OF_STAGE["moments"]),
-            )
+            moments = unit.statistics(width)
+            run = functools.partial(bind, stages.OF_STAGE["moments"])
             results = {value: Result(name) for name, value in moments.items()}
             call = Measurement(unit.place, own, {"x": Operand((piece,), head.follow)}, results, run)
             unit.beside.append(call.definition())
@@ -132,7 +131,7 @@ def repeat_for_backward(context: Context, unit: Unit) -> None:
     context.settle(unit)
 
 
-def _refusal(unit: Unit, problem: Any) -> str | None:
+def _refusal(unit: Unit, problem: Problem) -> str | None:
     if layout.transposed(deciding.joined(unit.problem)).dims.inner != 1:
         return "the kernels read its pieces only with channels last"
     if any(type_of(unit.tail.start).sharding.spec[axis] for axis in problem.stats_axes):

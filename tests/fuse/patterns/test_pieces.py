@@ -199,6 +199,18 @@ def test_a_norm_that_shares_nothing_keeps_its_own_kernel():
     assert compare_fused(decoder, X, tolerance=1e-4).launches == harness.FUSED
 
 
+def test_the_next_layer_may_be_a_product_beside_a_depthwise_one(monkeypatch):
+    def function(x, parameters):
+        taps, layouts = normal(7, (3, 3, 1, 8)), ("NHWC", "HWIO", "NHWC")
+        y = block(x, parameters)
+        return lax.conv_general_dilated(y, taps, (1, 1), "SAME", None, None, layouts, 8)
+
+    harness.take_cuda_branches(monkeypatch)
+    with bn.config.override(fuse="always"):
+        outcome = compare_fused(function, X, PARAMETERS, tolerance=1e-4)
+    assert outcome.launches["cuda_pieces_backward"] == len(WIDTHS)
+
+
 def test_backward_keeps_each_piece_once_and_no_result():
     def kept_channels(**options):
         _, pullback = jax.vjp(bn.fuse(block, **options), jnp.asarray(X), PARAMETERS)
