@@ -96,7 +96,8 @@ def _bare(x, *_):
 
 def _one_example_at_a_time(x, scale, bias, _=None):
     def norm(example):
-        y = _standardised(example.reshape(-1, GROUPS, len(scale) // GROUPS), (0, 2))
+        rows = example.reshape(-1, len(scale))
+        y = _standardised(rows.reshape(len(rows), GROUPS, -1), (0, 2)).reshape(rows.shape)
         return (y.reshape(example.shape) * scale + bias).astype(x.dtype)
 
     return jax.vmap(norm)(x)
