@@ -21,7 +21,7 @@ void TakeNorm(CudaCall& call, linear::Buffers& buffers) {
 }
 
 void Finish(const CudaCall& call, const linear::Problem& problem, const linear::Buffers& buffers) {
-  call.Finish("dx");
+  call.Finish(buffers.y ? "y" : "dx");
   call.CheckAllAligned();
   CheckGate(buffers.gate, problem.activation);
   if (problem.wide.any() && problem.type != cuda::DataType::kBFloat16) {

@@ -2,9 +2,8 @@
 // is frozen.
 //
 // x, `direct` and dx are (rows, inputs), the weights and their gradient (inputs, channels), and the
-// other tensors (rows, channels). `products` is a flat float32 `Products`, which only passes from
-// one call to the next. The attributes and all other buffers are as in version 2 of
-// cuda_handlers.h.
+// other tensors (rows, channels). `products` is a flat float32 `Products`. The attributes and
+// all other buffers are as in version 2 of cuda_handlers.h.
 //
 //   moments         x, weights -> mean, var, count, workspace
 //   normalise       x, weights, [branch], scale, bias, mean, var, [residual] -> y, [copy], [gate]
@@ -13,7 +12,8 @@
 //   input_gradient  x, weights, [direct], scale, mean, var, count, dscale, dbias, products
 //                     -> dx, dweights, workspace
 //
-// The last one needs its `direct`. In its version 2, `dweights` is float32.
+// The last one needs its `direct`. In its version 2, `dweights` is float32. y may lie on the
+// residual, and dx on `direct`.
 #pragma once
 
 #include <vector>

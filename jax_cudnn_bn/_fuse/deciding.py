@@ -35,8 +35,9 @@ def objection(unit: Unit) -> str | None:
 
 
 def joined(problem: Problem) -> Problem:
-    """Once the vmaps around `fuse` that its statistics span have added their examples."""
+    """Once the vmaps around `fuse` that share its statistics have added their examples."""
     vmaps = _compat.enclosing_vmaps()
-    sizes = [vmaps[name] for name in problem.norm.replicas.names if name in vmaps]
+    names = vmaps if problem.norm.frozen else problem.norm.replicas.names
+    sizes = [vmaps[name] for name in names if name in vmaps]
     order = with_new_axis(len(problem.shape), problem.norm.group_rank)
     return problem.moved(order, math.prod(sizes)) if sizes else problem

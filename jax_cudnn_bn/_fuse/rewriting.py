@@ -58,6 +58,7 @@ _ELEMENTWISE: Patterns = (
 )
 _EXCITATION: Patterns = (("excitation", excitation.absorb),)
 _LAYERS: Patterns = (*_EXCITATION, ("stem", stem.absorb), ("max pool", max_pool.absorb))
+_LINEAR: Patterns = (("linear", linear.absorb),)
 _OUTPUT_CAST: Patterns = (("cast", casts.absorb_output),)
 # These depend on who reads y, and so wait until every norm has had the others.
 _BY_READERS: Patterns = (
@@ -67,7 +68,7 @@ _BY_READERS: Patterns = (
     ("upsampling", upsampling.as_product),
     ("max pool", max_pool.keep_positions),
     ("readers", readers.split_cotangent),
-    ("linear", linear.absorb),
+    *_LINEAR,
     ("maximum", maximum.absorb),  # A merged layer saves more, as x is then never stored.
     ("input activation", input_activation.absorb),
 )
@@ -214,7 +215,11 @@ def _folded(context: Context, unit: Unit, found: Unit) -> Unit:
     _apply(_EXCITATION, context, unit)
     is_gated = "excitation" in unit.before
     refusal = "its layer's weights take a gate" if is_gated else fold.absorb(context, unit)
-    if refusal and "max pool" not in unit.absorbed:  # XLA fuses the norm as it is.
+    if refusal and "max pool" not in unit.absorbed:
+        _apply(_LINEAR, context, unit)
+        if unit.problem.source:
+            return unit
+        # XLA fuses the norm as it is.
         before = [name for name in unit.before if name in nvidia.NAMES]
         unit = dataclasses.replace(
             found.copy(), beside=unit.beside, notes=unit.notes, before=before

@@ -1,8 +1,8 @@
 """Our kernels for a pointwise layer with its norm. `cc/ffi/linear_handlers.h` lists the buffers.
 
 They run the four split stages, on channels-last data. Between the last two travel `products`, and
-`direct`: the part of dx that does not go through the statistics. `benchmarks/layers.py` measures
-where they pay.
+`direct`: the part of dx that does not go through the statistics. A frozen norm needs no last stage.
+`benchmarks/layers.py` measures where they pay.
 """
 
 import dataclasses
@@ -85,7 +85,8 @@ class PointwiseKernels(cuda.CudaFamily):
         (inputs, channels), rows, source = _widths(problem), problem.rows, problem.source
         assert source
         repeats = (
-            problem.surroundings.reader != "sum"
+            not problem.norm.frozen
+            and problem.surroundings.reader != "sum"
             and channels >= _LEAST_REPEATED_WIDENING * inputs
             and (not isinstance(rows, int) or 2 * rows * channels >= _LEAST_REPEATED_BYTES)
         )
@@ -116,7 +117,9 @@ class PointwiseKernels(cuda.CudaFamily):
         if stage == "gradient_sums":
             return self._gradient_sums(problem, arrays, primals)
         types = cuda.types_of(problem, cuda.outputs(problem, problem.saved.gate_axis is not None))
-        return self._call(stage, problem, only(arrays, *primals, "residual"), types)
+        given = only(arrays, *primals, "residual")
+        aliases = {len(given) - 1: 0} if _overwrites_residual(problem) else None
+        return self._call(stage, problem, given, types, aliases=aliases)
 
     def _gradient_sums(self, problem: Problem, arrays: Arrays, primals: tuple[str, ...]) -> Arrays:
         activation, has_residual = problem.norm.activation, problem.norm.has_residual
@@ -140,12 +143,15 @@ class PointwiseKernels(cuda.CudaFamily):
         results = self._call("gradient_sums", problem, given, types)
 
         dz, weights = results.get("dresidual", arrays["dy"]), arrays["weights"]
+        gain = arrays["scale"] * norm.inverse_deviation(problem, arrays["var"])
         if "scaled" in results:
             results["direct"] = _times_transposed(results.pop("scaled"), weights)
         elif "direct" not in results:
-            gain = arrays["scale"] * norm.inverse_deviation(problem, arrays["var"])
             scaled = (weights.astype(gain.dtype) * gain[None]).astype(dz.dtype)
             results["direct"] = _times_transposed(dz, scaled)
+        if problem.sums_find_direct_term:
+            results["dx"] = results.pop("direct")
+            results["dweights"] = _x_times_cotangent(problem, results.pop("products")) * gain[None]
         return results | {"dresidual": dz} if has_residual else results
 
     def _call(
@@ -174,6 +180,16 @@ def _fits_one_block(problem: Problem, planes: int, repeats_product: bool) -> boo
     return all(sizes[name] <= most for name, most in _MOST_FOR_ONE_BLOCK.items())
 
 
+def _overwrites_residual(problem: Problem) -> bool:
+    """Layers read a float32 stream's narrow copy, so nothing needs the stream again.
+
+    With frozen statistics XLA would store little of it, and two blocks' worth would be more.
+    """
+    is_stream = problem.norm.residual_dtype == problem.norm.dtype != problem.dtype
+    is_kept = problem.saved.is_wanted and problem.keeps_residual
+    return problem.norm.frozen and problem.norm.has_residual and is_stream and not is_kept
+
+
 def _times_transposed(rows: jax.Array, weights: jax.Array) -> jax.Array:
     return jax.lax.dot_general(rows, weights, (((rows.ndim - 1,), (1,)), ((), ())))
 
@@ -186,6 +202,14 @@ def _widths(problem: Problem) -> tuple[Any, Any]:
 def _products(problem: Problem) -> jax.ShapeDtypeStruct:
     inputs, channels = _widths(problem)
     return jax.ShapeDtypeStruct(((channels + inputs + 2) * inputs + 2 * channels,), np.float32)
+
+
+def _x_times_cotangent(problem: Problem, products: jax.Array) -> jax.Array:
+    """P of `cc/cuda/linear/linear_norm.h`, whose `Products` hold it for a shifted x."""
+    inputs, channels = _widths(problem)
+    ends = np.cumsum([channels * inputs, (inputs + 1) * inputs, channels, inputs])
+    shifted, _, cotangent_sums, shift, _ = jnp.split(products, ends)
+    return shifted.reshape(channels, inputs).T + jnp.outer(shift, cotangent_sums)
 
 
 def _buffer_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:

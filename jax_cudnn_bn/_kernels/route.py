@@ -88,7 +88,7 @@ def _with_layers(stage: Stage, problem: Problem, site: Site, may_fuse: bool) -> 
     for family in table.families_for(problem):
         parts = (stage,) if may_fuse and stage in family.stages else SPLIT.get(stage, (stage,))
         reason = family.exclusion(stage, problem) or table.refusal(family, parts[-1], problem, site)
-        if family.private and stage in SPLIT["backward"]:
+        if family.private and stage in SPLIT["backward"] and not problem.sums_find_direct_term:
             reason = reason or "the kernels run the two backward stages only together"
         if not reason and (reason := table.objection(family, parts[-1], problem, site)):
             stand_in = family.stand_in(problem)

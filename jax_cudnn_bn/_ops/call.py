@@ -159,7 +159,8 @@ class Call:
     @property
     def sums_find_direct_term(self) -> bool:
         """Whether `gradient_sums` also has the inputs' gradients, but for the statistics."""
-        return bool(self.layer or (self.source and self.source.is_pulled_back_early))
+        is_early = self.source and (self.source.is_pulled_back_early or self.norm.frozen)
+        return bool(self.layer or is_early)
 
     @property
     def keeps_residual(self) -> bool:

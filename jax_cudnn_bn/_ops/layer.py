@@ -30,7 +30,7 @@ class Layer(abc.ABC):
       is_channels_last: whether its kernels need that layout.
       takes_groups: whether its parameters have the leading axes that `vmap` adds.
       is_pulled_back_early: for a source, whether `gradient_sums` takes the direct term of dx back
-        through it, as it does through every layer behind the norm.
+        through it, as it does through every layer behind the norm, and for a frozen norm.
       is_repeated: whether backward computes it again, even where XLA could keep forward's result.
     """
 

@@ -32,7 +32,8 @@ def lower(
     ctx: mlir.LoweringRuleContext, values: Mapping[str, Any], stage: Stage, call: Call
 ) -> Any:
     avals: dict[str, Any] = dict(zip(values, ctx.avals_in, strict=True))
-    if call.norm.is_stock and _compat.is_export(ctx) and not is_pinned(call):
+    is_plain_without_fuse = call.norm.is_stock or (call.norm.frozen and call.layers)
+    if is_plain_without_fuse and _compat.is_export(ctx) and not is_pinned(call):
         call = call.with_settings(implementation="xla")  # `jax.export` rejects unknown calls.
     names = result_names(stage, call)
     for name in set(call.norm.replicas.names).difference(_compat.mesh(ctx).axis_names):

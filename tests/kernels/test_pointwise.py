@@ -11,7 +11,7 @@ from jax_cudnn_bn._ops import operands
 from jax_cudnn_bn._ops.call import Call
 from jax_cudnn_bn._ops.pointwise import Pointwise
 from jax_cudnn_bn._ops.problem import Problem
-from jax_cudnn_bn._primitives.stages import training
+from jax_cudnn_bn._primitives.stages import inference, training
 from jax_cudnn_bn.config import Settings
 from tests.support import emulator, harness, oracle
 from tests.support.comparison import distance
@@ -42,7 +42,8 @@ def draw(rows, inputs, channels, dtype, activation=None, cotangents=0, branch=Fa
 
 def step(call, arrays):
     def outputs(moving):
-        results = training(operands.without(arrays, *operands.COTANGENTS) | moving, call)
+        primitive = inference if call.norm.frozen else training
+        results = primitive(operands.without(arrays, *operands.COTANGENTS) | moving, call)
         return operands.only(results, *operands.OUTPUTS), results
 
     moving = operands.only(arrays, "x", "weights", "scale", "bias", "residual")
@@ -65,7 +66,7 @@ def errors(call, arrays, launches):
     wanted, got = exact(call, arrays), jax.device_get(outcome.result)
     if "copy" in got:
         np.testing.assert_array_equal(got["copy"], got["y"].astype(got["copy"].dtype))
-    assert (got["count"] == len(arrays["x"])).all()
+    assert call.norm.frozen or (got["count"] == len(arrays["x"])).all()
     return {
         name: distance(got[name], wanted[name]) / np.linalg.norm(wanted[name])
         for name in COMPARED
@@ -73,14 +74,29 @@ def errors(call, arrays, launches):
     }
 
 
-def check(*shape_and_type, **epilogue):
-    call, arrays = draw(*shape_and_type, **epilogue)
+def frozen(call, arrays):
+    """With stored statistics that are near the batch's. Its launches come third."""
+    z = arrays["x"].astype(np.float64) @ arrays["weights"].astype(np.float64)
+    stored = {"mean": z.mean(0) + z.std(0) / 3, "var": 1.3 * z.var(0)}
+    arrays = arrays | {name: np.float32(vector) for name, vector in stored.items()}
+    return call.with_norm(frozen=True), arrays, harness.FROZEN_LINEAR
+
+
+def in_training(call, arrays):
+    return call, arrays, harness.LINEAR
+
+
+each_mode = pytest.mark.parametrize("mode", [in_training, frozen])
+
+
+def check(*shape_and_type, mode=in_training, **epilogue):
+    call, arrays, launches = mode(*draw(*shape_and_type, **epilogue))
     # Next to a kink, rounding decides the slope.
     z = exact(call, arrays)["z"]
     for dy in operands.only(arrays, *operands.COTANGENTS).values():
         dy[oracle.distance_to_kink(z, epilogue.get("activation")) < 1e-4] = 0
     rounding = float(jnp.finfo(arrays["x"].dtype).eps)
-    for name, error in errors(call, arrays, harness.LINEAR).items():
+    for name, error in errors(call, arrays, launches).items():
         assert error < (1e-5 if name in operands.STATS else rounding), name
 
 
@@ -102,6 +118,13 @@ def test_any_widths_and_rows(inputs, channels, turn):
     turn += WIDTHS.index((inputs, channels))
     rows = 67 + 29 * (turn % 4) + (40_000 if harness.has_gpu() and turn % 2 else 0)
     check(rows, inputs, channels, ["bfloat16", "float16"][turn // 2 % 2], **EPILOGUES[turn % 6])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("epilogue", EPILOGUES, ids=str)
+def test_frozen_statistics(epilogue, dtype):
+    widths = WIDTHS[1 + EPILOGUES.index(epilogue) + (dtype == "float16")]
+    check(40_067 if harness.has_gpu() else 67, *widths, dtype, mode=frozen, **epilogue)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
@@ -131,8 +154,9 @@ def test_every_activation(activation):
     ],
     ids=str,
 )
-def test_float32_beside_bfloat16(inputs, epilogue):
-    check(100, inputs, 72, "bfloat16", **epilogue)
+@each_mode
+def test_float32_beside_bfloat16(inputs, epilogue, mode):
+    check(100, inputs, 72, "bfloat16", mode=mode, **epilogue)
 
 
 @pytest.mark.parametrize(
@@ -185,15 +209,17 @@ HARD = {
     "epilogue", [{}, {"activation": "relu", "cotangents": 1}], ids=["bare", "block"]
 )
 @pytest.mark.parametrize("kind", HARD)
-def test_hard_inputs_are_within_twice_the_error_of_the_layers_apart(kind, epilogue, dtype):
+@each_mode
+def test_hard_inputs_are_within_twice_the_error_of_the_layers_apart(kind, epilogue, dtype, mode):
     rows, inputs, channels = (100_000, 128, 264) if harness.has_gpu() else (600, 24, 40)
     inputs, channels = (inputs, channels) if epilogue else (24, 40)
     call, arrays = draw(rows, inputs, channels, dtype, **epilogue)
     x, weights = (arrays[name].astype(np.float64) for name in ("x", "weights"))
     x, weights = HARD[kind](np.random.default_rng(1), x, weights)
     arrays |= {"x": x.astype(dtype), "weights": weights.astype(dtype)}
+    call, arrays, launches = mode(call, arrays)
     apart = errors(call.with_settings(implementation="xla"), arrays, {})
-    for name, error in errors(call, arrays, harness.LINEAR).items():
+    for name, error in errors(call, arrays, launches).items():
         assert error <= max(2 * apart[name], 1e-5), name
 
 

@@ -20,6 +20,7 @@ ROOT = pathlib.Path(__file__).parents[2]
 FUSED = {"cuda_forward": 1, "cuda_backward": 1}
 SPLIT = {"cuda_moments": 1, "cuda_normalise": 1, "cuda_gradient_sums": 1, "cuda_input_gradient": 1}
 LINEAR = {name.replace("cuda_", "cuda_linear_"): 1 for name in SPLIT}
+FROZEN_LINEAR = {"cuda_linear_normalise": 1, "cuda_linear_gradient_sums": 1}
 GROUP = {"cuda_group_forward": 1, "cuda_group_backward": 1}
 ACTIVATED = {"cuda_activated_forward": 1, "cuda_activated_backward": 1}
 SPLIT_ACTIVATED = {name.replace("cuda_", "cuda_activated_"): 1 for name in SPLIT}

@@ -89,6 +89,7 @@ void LoadKernels();
 
 // Each enqueues its kernels on `stream` without allocating or synchronising.
 void FindMoments(const Problem& problem, const Buffers& buffers, Workspace workspace, void* stream);
+// `y` may be the residual's own buffer.
 void Normalise(const Problem& problem, const Buffers& buffers, void* stream);
 void SumGradients(const Problem& problem, const Buffers& buffers, Workspace workspace,
                   void* stream);

@@ -1,4 +1,7 @@
-"""A 1×1 convolution or a dense layer whose result only the norm reads moves into the call."""
+"""A 1×1 convolution or a dense layer whose result only the norm reads moves into the call.
+
+A frozen norm is then applied in float32 as the kernel stores, where folding would cost accuracy.
+"""
 
 from typing import NamedTuple
 
@@ -8,9 +11,11 @@ from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from jax_cudnn_bn._fuse import deciding, matching
-from jax_cudnn_bn._fuse.graph import Graph, type_of
+from jax_cudnn_bn._fuse.graph import Graph, type_of, variables
 from jax_cudnn_bn._fuse.matching import Context
-from jax_cudnn_bn._fuse.unit import Operand, Unit
+from jax_cudnn_bn._fuse.patterns import readers
+from jax_cudnn_bn._fuse.unit import Operand, Unit, unit_at
+from jax_cudnn_bn._fuse.views import Path
 from jax_cudnn_bn._ops.pointwise import Pointwise
 
 
@@ -23,7 +28,9 @@ class Product(NamedTuple):
 
 def absorb(context: Context, unit: Unit) -> None:
     graph, problem = context.graph, unit.problem
-    if not unit.is_training or unit.head is None or problem.layers or len(problem.stats_axes) != 1:
+    if not (unit.is_training or unit.is_left_to_xla):
+        return
+    if unit.head is None or problem.layers or len(problem.stats_axes) != 1:
         return
     path = matching.upstream(graph, unit.head.start) + unit.head
     node, axis = graph.producer(path.start), path.labels[unit.norm.channel_axes[0]]
@@ -31,6 +38,8 @@ def absorb(context: Context, unit: Unit) -> None:
     product = read(node.eqn, axis) if node and read and axis is not None else None
     if node is None or product is None:
         return
+    if unit.norm.frozen:
+        problem = problem.with_settings(forward_mode=True).with_surroundings(reader="memory")
     (channels,), weights = problem.stats_shape, _unrounded(graph, product.weights)
     stored = type_of(*weights.sources)
     layer = Pointwise(stored.size // channels, channels, stored.dtype)
@@ -40,6 +49,7 @@ def absorb(context: Context, unit: Unit) -> None:
         ("its result is read elsewhere too" if not graph.only_reader(unit.head.start) else None)
         or _unlike_the_kernels(node.eqn, axis)
         or deciding.refusal(unit, problem)
+        or (_fused_by_xla(context, unit) if unit.norm.frozen else None)
     )
     if reason:
         unit.notes.append(f"the layer before it stays: {reason}")
@@ -49,6 +59,18 @@ def absorb(context: Context, unit: Unit) -> None:
     unit.head = None
     unit.taken += [node, *path.nodes]
     unit.take_source(problem, "linear")
+
+
+def _fused_by_xla(context: Context, unit: Unit) -> str | None:
+    """What would need a pass of its own, once a frozen norm beside it has become a kernel."""
+    graph, y = context.graph, matching.after(context.graph, unit).end
+    if not (unit.norm.copy_dtype or graph.is_output(y) or readers.reaches_memory(context, y)):
+        return "XLA fuses the norm with what follows"
+    for residual in variables(unit.operands.get("residual", Operand(())).sources):
+        source = matching.private_source(graph, Path.at(residual))
+        if source and (other := unit_at(source[1])) and other.is_left_to_xla:
+            return "XLA applies the norm and its residual's in one pass"
+    return None
 
 
 def _unrounded(graph: Graph, matrix: Operand) -> Operand:

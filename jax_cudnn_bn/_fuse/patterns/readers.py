@@ -31,7 +31,7 @@ def describe(context: Context, unit: Unit) -> None:
     # Behind a residual, the kernel saves more than the copy costs.
     elif reader and _pads(context, reader) and not unit.norm.has_residual:
         kind = "pad"
-    elif kind == "unknown" and _reaches_memory(context, unit.y):
+    elif kind == "unknown" and reaches_memory(context, unit.y):
         kind = "memory"
     unit.problem = unit.problem.with_surroundings(reader=kind)
 
@@ -40,7 +40,8 @@ def split_cotangent(context: Context, unit: Unit) -> None:
     """Backward then adds the readers' cotangents, which would otherwise take another kernel."""
     readers = {context.owners.get(node, node) for node in context.graph.readers(unit.y)}
     norm = unit.norm
-    if len(readers) > 1 and norm.has_residual and not norm.frozen and norm.copy_dtype is None:
+    is_left_to_xla = norm.frozen and not unit.problem.source
+    if len(readers) > 1 and norm.has_residual and not is_left_to_xla and norm.copy_dtype is None:
         unit.twin = Var(unit.y.aval)
         unit.results[unit.twin] = Result("copy", unit.tail.follow)
         unit.set_norm(copy_dtype=norm.dtype)
@@ -56,12 +57,12 @@ def hand_out_twins(graph: Graph, units: Iterable[Unit]) -> Graph:
     return graph.with_equations(eqns)
 
 
-def _reaches_memory(context: Context, value: Var) -> bool:
+def reaches_memory(context: Context, value: Var) -> bool:
     return any(
         node.eqn.primitive in _OPAQUE
         or node in context.reserved
         or (node in context.owners and not context.owners[node].is_left_to_xla)
-        or (views.is_reshape(node) and _reaches_memory(context, node.result))
+        or (views.is_reshape(node) and reaches_memory(context, node.result))
         for node in context.graph.readers(value)
     )
 
