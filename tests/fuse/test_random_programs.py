@@ -1,9 +1,12 @@
 """`fuse` changes nothing in random programs. `--random-programs` sets how many."""
 
+import functools
+
 import jax
 import pytest
 
 from jax_cudnn_bn._fuse import rewriting
+from jax_cudnn_bn._fuse.convolutions import joint_fold
 from jax_cudnn_bn._fuse.patterns import updates
 from jax_cudnn_bn._ops.activations import KNOWN
 from tests.support import emulator
@@ -61,10 +64,12 @@ def test_the_programs_meet_every_pattern(monkeypatch):
         "concatenation": "concatenation before it",
         "shared max pool": "keeps only its choices",
     }
-    make_ones = updates._hidden_ones
-    monkeypatch.setattr(
-        updates, "_hidden_ones", lambda *like: unmet.discard("updates") or make_ones(*like)
-    )
+    for name, module, function in (
+        ("updates", updates, updates._hidden_ones),
+        ("joint fold", joint_fold, joint_fold._tied),
+    ):
+        noted = functools.partial(lambda name, f, *a: unmet.discard(name) or f(*a), name, function)
+        monkeypatch.setattr(module, function.__name__, noted)
     calls = []
     for seed in range(600):
         for call in Program(seed).report("cuda").calls:

@@ -256,10 +256,47 @@ def test_a_folded_unit_is_one_call_of_cudnn_and_keeps_only_its_result(window, le
         assert '"activation_mode":"kRelu"' in Program(gradient, variables, x).text
 
 
+class Stack(nn.Module):
+    depth: int
+
+    @nn.compact
+    def __call__(self, x):
+        for _ in range(self.depth):
+            x = nn.relu(nn.BatchNorm(True)(nn.Conv(64, (3, 3), use_bias=False)(x)))
+        return x
+
+
+@pytest.mark.extension
+def test_norms_of_one_width_are_folded_by_the_same_kernels():
+    def launches(depth, **options):
+        model, x = Stack(depth), jax.ShapeDtypeStruct((64, 56, 56, 64), "float32")
+        variables = jax.eval_shape(model.init, jax.random.key(0), x)
+        return Program(bn.fuse(model.apply, **options), variables, x).others(1)["fusion"]
+
+    assert launches(6) == launches(2) <= launches(6, disable="joint fold") - 10
+
+
+def test_a_norm_owes_nothing_to_the_one_that_it_is_folded_with(any_layer_pays):
+    variables = variables_of(Unit())
+
+    def both(first_var):
+        stats = {"norm": variables["batch_stats"]["norm"] | {"var": first_var}}
+        return [Unit().apply(v, X) for v in (variables | {"batch_stats": stats}, variables)]
+
+    variances = np.float32([[np.nan], [np.inf], [1]]).repeat(8, 1)
+    variables = jax.device_put(variables)
+    assert all("fold" in call.before for call in bn.fuse(both).report(variances[0]).calls)
+    for var in variances:
+        assert_same(bn.fuse(both)(var)[1], both(var)[1])
+    mapped = (jax.vmap(jax.jit(f), out_axes=[0, None]) for f in (bn.fuse(both), both))
+    assert_same(*(with_gradients(function)(variances[2:]) for function in mapped))
+
+
 @pytest.mark.extension
 def test_with_constant_weights_folding_costs_nothing_on_a_gpu():
-    model, x = Unit(), jax.ShapeDtypeStruct((128, 96, 96, 8), "float32")
-    fused, variables = bn.fuse(model.apply), jax.tree.map(jnp.asarray, variables_of(model))
+    model, x = Stack(2), jax.ShapeDtypeStruct((128, 96, 96, 8), "float32")
+    fused, variables = bn.fuse(model.apply), model.init(jax.random.key(0), X)
+    variables = jax.tree.map(jnp.exp, variables)
     assert "fold" in fused.report(variables, x).calls[0].before
     assert Program(fused, variables, x).others(1).get("fusion", 0) >= 2
     assert "rsqrt" not in Program(functools.partial(fused, variables), x).text.replace("/rsqrt", "")

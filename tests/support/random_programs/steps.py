@@ -88,6 +88,12 @@ def _frozen(s):
     return s.to(bn.batch_norm_inference(s.h, s.p["scale"], s.p["bias"], mean, var))
 
 
+def _by_other_moments(s):
+    """They differ between the examples of a map, and between replicas."""
+    other = bn.moments(s.skip)
+    return s.to(bn.batch_norm_inference(s.h, s.p["scale"], s.p["bias"], other.mean, other.var + 1))
+
+
 NORMS = [
     lambda s: s.to(_norm(s, s.h)[0]),
     lambda s: s.to(_norm(s, s.h)[0]),
@@ -533,6 +539,15 @@ def block(rng):
             join=rng.choice(JOINS),
         )
         return [_start_block, *maybe(0.3, LAYERS), dense, *maybe(0.5, NORMS)]
+    if rng.random() < 0.1:  # Frozen norms of one width, each behind a layer.
+        steps = [_start_block]
+        for norm in rng.choices(
+            [_frozen, _frozen, _stock(_frozen_by_hand), _by_other_moments], k=3
+        ):
+            steps += [rng.choice(LAYERS[:6] + LAYERS[13:15]), *maybe(0.3, BIASES), norm]
+            steps += [step for steps in maybe(0.4, ADDS) for step in steps]
+            steps += maybe(0.8, ACTIVATIONS[:16])
+        return [*steps, *maybe(0.3, READERS)]
     if rng.random() < 0.2:  # A group or instance norm, as in a diffusion model.
         before = [*maybe(0.4, LAYERS + DEPTHWISE), *maybe(0.1, ACTIVATIONS), *maybe(0.6, BIASES)]
         before += maybe(0.5, [lambda s: s.to(s.h + _embedding(s, 2))])
