@@ -62,6 +62,5 @@ class MaximumFormula(PooledFormula):
 
     def _winners(self, problem: Problem, x: jax.Array, direction: jax.Array) -> Winners:
         assert isinstance(problem.layer, Maximum)
-        wide = (array.astype(problem.stats_dtype) for array in (x, direction))
-        found, shares = maximum.select(problem.layer.axes, *wide)
+        found, shares = maximum.select(problem.layer.axes, x, direction)
         return found, functools.partial(jnp.multiply, shares)

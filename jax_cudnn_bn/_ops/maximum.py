@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_cudnn_bn._ops.layer import Layer, Shape
 from jax_cudnn_bn._ops.operands import Arrays
@@ -40,16 +42,20 @@ def select(axes: tuple[int, ...], x: jax.Array, direction: jax.Array) -> tuple[A
 
     As in `jnp.max`, those that tie have equal shares. Where `direction` is 0, all of them do.
     """
-    # One reduction could count the ties too, but XLA would then store its operands.
-    best = jnp.max(x * direction, axes, keepdims=True)
-    share = 1 / jnp.maximum(jnp.sum(x * direction == best, axes, x.dtype, keepdims=True), 1)
-    winner = jnp.where(direction == 0, jnp.mean(x, axes, keepdims=True), best * direction)
-    # Written as above, the comparison would be stored for its two uses.
-    return winner, jnp.where((x == winner) | (direction == 0), share, 0)
+    all_tie, size = direction == 0, math.prod(x.shape[axis] for axis in axes)
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    extreme = jnp.max(x * direction, axes, keepdims=True) * direction
+    # One pass counts the ties, or finds the mean where all tie. In one with the maximum, XLA would
+    # store its operands.
+    total = jnp.sum(jnp.where(all_tie, x, x == extreme), axes, wide, keepdims=True)
+    # Without the barrier, the comparison would be stored for its two uses.
+    wins = (x == lax.optimization_barrier(extreme)) | all_tie
+    share = 1 / jnp.where(all_tie, size, jnp.maximum(total, 1))
+    return jnp.where(all_tie, total / size, extreme.astype(wide)), jnp.where(wins, share, 0)
 
 
 @select.defjvp
 def _select_jvp(axes: tuple[int, ...], operands: Any, tangents: Any) -> Any:
     winner, shares = select(axes, *operands)
-    moved = jnp.sum(shares * tangents[0], axes, keepdims=True)
+    moved = jnp.sum(shares * tangents[0].astype(shares.dtype), axes, keepdims=True)
     return (winner, shares), (moved, jnp.zeros_like(shares))
