@@ -90,8 +90,7 @@ def _run(both: folded.Folded, node: Node, side: int) -> Run:
 
 def _why_it_does_not_pay(context: Context, unit: Unit, result: Var, weights: Atom) -> str | None:
     """Folding saves trips of the layer's result through memory, for one of its weights."""
-    following = activation.functions(context.graph, matching.after(context.graph, unit))
-    if not unit.norm.activation and any(following):
+    if activation.is_left_after(context.graph, unit):
         return "a function follows that XLA fuses with the norm"
     size = context.scope.size_of(result)
     if context.scope.ignores_sizes:

@@ -67,6 +67,11 @@ def find(graph: Graph, path: Path) -> Function | None:
     return next((f for f in functions(graph, path) if f.activation and f.is_private), None)
 
 
+def is_left_after(graph: Graph, unit: Unit) -> bool:
+    """Whether a function follows that the unit has not taken, and that XLA could fuse with it."""
+    return not unit.norm.activation and any(functions(graph, matching.after(graph, unit)))
+
+
 def find_before(graph: Graph, value: Var) -> Function | None:
     """The known activation that computes a value, and is the only use of its own input."""
     sources = [value]

@@ -16,7 +16,7 @@ from jax_cudnn_bn._fuse.convolutions import depthwise
 from jax_cudnn_bn._fuse.convolutions.depthwise import Convolution
 from jax_cudnn_bn._fuse.graph import Graph, Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
-from jax_cudnn_bn._fuse.patterns import squeeze
+from jax_cudnn_bn._fuse.patterns import activation, squeeze
 from jax_cudnn_bn._fuse.unit import Operand, Result, Unit, bind
 from jax_cudnn_bn._fuse.views import Path
 from jax_cudnn_bn._ops import norm
@@ -216,7 +216,9 @@ def _finish(carrier: Unit, unit: Unit, link: Path) -> None:
 def _stream(context: Context, unit: Unit) -> None:
     """For a norm that is left to apply a layer's moments. That layer reads its dx from memory."""
     problem = unit.problem.replace(layer=Identity()).with_settings(forward_mode=True)
-    if unit.problem.layers or deciding.refusal(unit, problem):
+    if unit.problem.layers or activation.is_left_after(context.graph, unit):
+        return
+    if deciding.refusal(unit, problem):
         return
     unit.problem = problem
     if context.allows("squeeze"):
