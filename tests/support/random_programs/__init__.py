@@ -150,13 +150,18 @@ class Program:
             expected, floor = self.runner(lambda f: f, "float32")(self.x), eps**0.5
         # Rounding now and then moves a value across a kink, which changes a gradient by far more
         # than itself. The yardstick is what the last bit of x can do to the original.
-        errors, noise = np.array(_errors(actual, expected)), _errors(unfused, expected)
+        errors, noise = _errors(actual, expected), _errors(unfused, expected)
         rng = np.random.default_rng(self.seed)
         for _ in range(_MOST_NUDGES):
-            if np.all(errors <= 3 * np.array(noise) + floor):
+            if np.all(errors <= 3 * noise + floor):
                 return
             nudged = self.x * rng.choice(np.float32([1 - eps, 1, 1 + eps]), SHAPE)
             noise = np.maximum(noise, _errors(original(nudged), expected))
+        if self.dtype == "float32":  # The original itself may have cancelled its digits away.
+            with jax.enable_x64(True):
+                exact = self.runner(lambda f: f, "float64")(self.x)
+            if np.all(_errors(actual, exact) <= 2 * _errors(unfused, exact) + floor):
+                return
         raise AssertionError(f"{self}: the errors are {errors}, against the original's {noise}")
 
     @functools.cached_property
@@ -196,5 +201,9 @@ def _grouped(outcome):
 
 
 def _errors(actual, expected):
-    pairs = zip(_grouped(actual), _grouped(expected), strict=True)
-    return [np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-2 * b.size**0.5) for a, b in pairs]
+    """Wherever the yardstick is finite. A root's gradient is not, on a constant channel."""
+    errors = []
+    for a, b in zip(_grouped(actual), _grouped(expected), strict=True):
+        a, b = a[np.isfinite(b)], b[np.isfinite(b)]
+        errors.append(np.linalg.norm(a - b) / (np.linalg.norm(b) + 1e-2 * max(b.size, 1) ** 0.5))
+    return np.array(errors)
