@@ -162,7 +162,7 @@ def _without_norm(context: Context, convolution: Convolution) -> Unit:
     """A norm that changes nothing, on the convolution's input."""
     x, axis = convolution.path.start, convolution.channel_axis
     absent = Norm((axis,), type_of(x).dtype, 0, frozen=True, is_stock=True, is_absent=True)
-    call = Call(absent, context.scope.settings, Surroundings(convolutions=True))
+    call = Call(absent, context.scope.settings, Surroundings(convolutions="seen"))
     problem = Problem.of(call, {"x": type_of(x)})
     full = functools.partial(jnp.full, problem.stats_shape, dtype=problem.stats_dtype)
     operands = {name: Operand((), functools.partial(full, n)) for name, n in _VECTORS.items()}
@@ -216,9 +216,9 @@ def _finish(carrier: Unit, unit: Unit, link: Path) -> None:
 def _stream(context: Context, unit: Unit) -> None:
     """For a norm that is left to apply a layer's moments. That layer reads its dx from memory."""
     problem = unit.problem.replace(layer=Identity()).with_settings(forward_mode=True)
-    if unit.problem.layers or activation.is_left_after(context.graph, unit):
+    if problem.surroundings.reader == "unknown" and activation.is_left_after(context.graph, unit):
         return
-    if deciding.refusal(unit, problem):
+    if unit.problem.layers or deciding.refusal(unit, problem):
         return
     unit.problem = problem
     if context.allows("squeeze"):

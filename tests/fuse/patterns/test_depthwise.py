@@ -300,3 +300,10 @@ def test_the_report_says_why_a_layer_stays(channels, taps, options, settings, re
             assert not depthwise_calls(compare_fused(function, *args).launches)
     assert call.absorbed == ("relu6",)
     assert any("depthwise layer near it stays" in n and reason in n for n in call.notes)
+
+
+def test_a_function_that_the_kernels_lack_fuses_with_the_norm_after_the_layer():
+    def function(x, parameters):
+        return jnp.tanh(jax.nn.standardize(layer(x, parameters[0]), (0, 1, 2)))
+
+    assert compare_fused(function, X, PARAMETERS, tolerance=2e-4).launches == BOTH
