@@ -129,7 +129,7 @@ class Layer:
             axis_name=axis_name,
             axis_index_groups=axis_index_groups,
             implementation=self.implementation,
-            surroundings=Surroundings(convolutions=True),
+            surroundings=Surroundings(convolutions="likely"),
         )
 
     def blend(
@@ -155,7 +155,7 @@ class Layer:
 
 def surroundings(has_tail: bool) -> Surroundings:
     """A layer that was given neither an activation nor a residual may be followed by them."""
-    return Surroundings("memory" if has_tail else "unknown", convolutions=True)
+    return Surroundings("memory" if has_tail else "unknown", convolutions="likely")
 
 
 def _real(x: Any, dtype: Any) -> jax.Array:

@@ -25,7 +25,7 @@ from jax_cudnn_bn._fuse.convolutions import (
 )
 from jax_cudnn_bn._fuse.draft import Draft, as_jaxpr
 from jax_cudnn_bn._fuse.findings import Finding
-from jax_cudnn_bn._fuse.graph import Graph, Node, opened
+from jax_cudnn_bn._fuse.graph import Graph, Node, opened, type_of
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.patterns import (
     activation,
@@ -104,6 +104,7 @@ class _Found(NamedTuple):
 def rewrite(jaxpr: Any, constants: Sequence[Any], scope: Scope) -> Rewritten:
     if not _holds_norm(jaxpr, scope):
         return Rewritten(None, ())
+    scope = dataclasses.replace(scope, convolved=scope.convolved or _convolved(jaxpr, scope))
     # A lone `jit` hides nothing, and should stay compiled.
     opens = len(jaxpr.eqns) > 1
     found = _find(as_graph(jaxpr, constants, scope, opens), scope)
@@ -145,7 +146,10 @@ def as_graph(jaxpr: Any, constants: Sequence[Any], scope: Scope, opens: bool = T
 
 def _find(written: Graph, scope: Scope) -> _Found:
     definitions, left = ([], []) if "stock" in scope.disabled else stock.find_norms(written, scope)
-    definitions += [Unit.of(n.eqn).definition() for n in written.nodes if n.eqn.primitive in _NORMS]
+    for unit in (Unit.of(node.eqn) for node in written.nodes if node.eqn.primitive in _NORMS):
+        if scope.convolutions_beside(unit.y) == "seen":
+            unit.problem = unit.problem.with_surroundings(convolutions="seen")
+        definitions.append(unit.definition())
     return _Found(written, definitions, Draft(written, definitions).finished(), left)
 
 
@@ -258,6 +262,16 @@ def _once_for_each_body(function: Callable[..., Any]) -> Callable[..., Any]:
 def _holds_norm(body: Any, scope: Scope) -> bool:
     wanted = _NORMS + stock.ROOTS * ("stock" not in scope.disabled)
     return any(e.primitive in wanted or _has_bodies_with_norms(e, scope) for e in body.eqns)
+
+
+@_once_for_each_body
+def _convolved(body: Any, scope: Scope) -> frozenset[Any]:
+    sizes: set[Any] = set()
+    for eqn in body.eqns:
+        if eqn.primitive is primitives.conv_general_dilated_p:
+            sizes.update(type_of(value).size for value in (eqn.invars[0], *eqn.outvars))
+        sizes.update(*(_convolved(inner, scope) for inner in _compat.bodies(eqn)))
+    return frozenset(sizes)
 
 
 @_once_for_each_body

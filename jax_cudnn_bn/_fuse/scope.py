@@ -11,6 +11,7 @@ import jax
 
 from jax_cudnn_bn import _compat, config
 from jax_cudnn_bn._fuse.graph import Atom, type_of
+from jax_cudnn_bn._ops.call import Convolutions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Scope:
     disabled: the names of the patterns to leave alone.
     examples: how many the vmaps around `fuse` will add to each tensor, on one device.
     xla_fuses_convolutions: whether XLA merges their padding and what follows them by itself.
+    convolved: the sizes of all that convolutions read and write in the fused function.
     rounded: the positions of the inputs that `convolutions.rounding` has found to be so.
     """
 
@@ -26,6 +28,7 @@ class Scope:
     disabled: frozenset[str]
     examples: Any
     xla_fuses_convolutions: bool
+    convolved: frozenset[Any] = frozenset()
     rounded: frozenset[int] = frozenset()
 
     @classmethod
@@ -36,6 +39,12 @@ class Scope:
     @property
     def ignores_sizes(self) -> bool:
         return self.settings.fuse == "always"
+
+    def convolutions_beside(self, tensor: Atom) -> Convolutions:
+        """Sizes tell across any views, elementwise work and loops."""
+        if not self.convolved:
+            return "none"
+        return "seen" if type_of(tensor).size in self.convolved else "likely"
 
     def size_of(self, tensor: Atom) -> Any:
         """How many of its elements one device really gets."""

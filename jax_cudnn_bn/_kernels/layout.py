@@ -29,7 +29,7 @@ def axis_order(problem: Problem, *, axes_to_come: int = 0) -> tuple[int, ...]:
     is_image = rank + axes_to_come >= _IMAGE_RANK
     if problem.norm.is_per_example:
         is_image = len(reduced) >= _PLANE_RANK
-    convolved = problem.surroundings.convolutions and is_image
+    convolved = problem.surroundings.convolutions in ("seen", *["likely"] * is_image)
     if layout == "auto" and adjacent and not convolved:
         return tuple(range(rank))
     return (*groups, *reduced, *channels)

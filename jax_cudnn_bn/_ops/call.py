@@ -21,6 +21,7 @@ from jax_cudnn_bn._ops.layer import Layer
 from jax_cudnn_bn.config import Settings
 
 Stage = Literal["forward", "backward", "moments", "normalise", "gradient_sums", "input_gradient"]
+Convolutions = Literal["none", "likely", "seen"]
 Kind = Literal["batch", "group", "instance"]
 
 # A fused stage reduces x to per-channel values and then applies them. A split stage does either.
@@ -109,11 +110,12 @@ class Surroundings:
     Attributes:
       reader: what reads y. XLA can fuse the formula into a lone "sum" or "pad", and perhaps into
         an "unknown" reader. Any other takes y from "memory".
-      convolutions: whether they are probably convolutions, which XLA runs channels last.
+      convolutions: whether there are any, since XLA runs them channels last. They are "seen", or
+        only "likely" if x is an image.
     """
 
     reader: Literal["memory", "unknown", "sum", "pad"] = "memory"
-    convolutions: bool = False
+    convolutions: Convolutions = "none"
 
 
 @dataclasses.dataclass(frozen=True)

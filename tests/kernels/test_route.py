@@ -122,18 +122,18 @@ def test_attributes_describe_the_problem(implementation):
 
 
 @pytest.mark.parametrize(
-    ("kernel_layout", "beside_convolutions", "axis", "dims"),
+    ("kernel_layout", "convolutions", "axis", "dims"),
     [
-        ("auto", False, 1, "1x8x6x80"),
-        ("auto", True, 1, "1x640x6x1"),
-        ("NHWC", False, 1, "1x640x6x1"),
-        ("NCHW", True, -1, "1x8x16x30"),
+        ("auto", "none", 1, "1x8x6x80"),
+        ("auto", "likely", 1, "1x640x6x1"),
+        ("NHWC", "none", 1, "1x640x6x1"),
+        ("NCHW", "seen", -1, "1x8x16x30"),
     ],
 )
-def test_kernel_layout_orders_the_kernels_axes(kernel_layout, beside_convolutions, axis, dims):
+def test_kernel_layout_orders_the_kernels_axes(kernel_layout, convolutions, axis, dims):
     def measure(x):
         return _api.measure(
-            {"x": x}, axis=axis, surroundings=Surroundings(convolutions=beside_convolutions)
+            {"x": x}, axis=axis, surroundings=Surroundings(convolutions=convolutions)
         )
 
     with bn.config.override(kernel_layout=kernel_layout):

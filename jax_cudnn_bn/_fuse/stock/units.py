@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Var
 
-from jax_cudnn_bn import _compat, config
+from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse import views
 from jax_cudnn_bn._fuse.draft import Draft
 from jax_cudnn_bn._fuse.findings import Finding
@@ -63,12 +63,12 @@ def norm_at(graph: Graph, node: Node) -> tuple[Kind, tuple[int, ...]] | None:
 
 
 def _per_example(
-    found: Draft, root: Node, matches: Iterable[Normalisation], settings: config.Settings
+    found: Draft, root: Node, matches: Iterable[Normalisation], scope: Scope
 ) -> Node | Finding | None:
     """Whatever else reads such a norm's statistics keeps their code."""
     left = None
     for match in matches:
-        norm = _Norm(found.graph, match, settings, **per_example.fields(match) or {})
+        norm = _Norm(found.graph, match, scope, **per_example.fields(match) or {})
         statistics = Statistics(found.graph, match)
         sample = statistics.sample()
         if not sample or sample.mask or not statistics.normalises_by(match, sample):
@@ -82,10 +82,10 @@ def _per_example(
 
 
 def _at_root(found: Draft, root: Node, scope: Scope) -> Iterable[Node | Finding]:
-    graph, settings = found.graph, scope.settings
+    graph = found.graph
     takes_others = "group norm" not in scope.disabled
     groups = per_example.group_norms(graph, root) if takes_others else ()
-    if isinstance(left := _per_example(found, root, groups, settings), Node):
+    if isinstance(left := _per_example(found, root, groups, scope), Node):
         yield left
         return
     for matches in normalisation.candidates(graph, root):
@@ -95,7 +95,7 @@ def _at_root(found: Draft, root: Node, scope: Scope) -> Iterable[Node | Finding]
             continue
         is_frozen, shape = kinds.is_frozen(graph, longest), type_of(longest.y).shape
         if is_frozen and not longest.shares_x:
-            yield _Norm(graph, longest, settings).by_given(frozen=True)
+            yield _Norm(graph, longest, scope).by_given(frozen=True)
             return
         statistics = Statistics(graph, longest)
         sample = statistics.sample()
@@ -107,7 +107,7 @@ def _at_root(found: Draft, root: Node, scope: Scope) -> Iterable[Node | Finding]
                 and per_example.is_instance_norm(graph, longest)
             ):
                 alike = [match for match in matches if per_example.fields(match)]
-                if outcome := _per_example(found, root, alike, settings):
+                if outcome := _per_example(found, root, alike, scope):
                     yield outcome
                     return
             continue
@@ -116,7 +116,7 @@ def _at_root(found: Draft, root: Node, scope: Scope) -> Iterable[Node | Finding]
             continue
         if sample is None and statistics.is_weighted:
             # The kernels' masks hold only 0 and 1, and a float's values are not known yet.
-            yield _Norm(graph, longest, settings).by_given(notes=[_WEIGHTED])
+            yield _Norm(graph, longest, scope).by_given(notes=[_WEIGHTED])
             return
         if sample is None:
             left = left or Finding.left(root.eqn, "batch", shape, _OTHER_STATISTICS)
@@ -124,18 +124,18 @@ def _at_root(found: Draft, root: Node, scope: Scope) -> Iterable[Node | Finding]
         # Under a mask our training call would hide a NaN that the original passes on.
         for match in matches if sample.mask is None else ():
             if statistics.normalises_by(match, sample) and _varies_like_x(match):
-                norm = _Norm(graph, match, settings)
+                norm = _Norm(graph, match, scope)
                 node = norm.by_own(sample, norm.results(statistics, sample))
                 if not found.needs(node.eqn.invars, node.eqn.outvars):
                     yield node
                     return
-        measurement = _Norm(graph, longest, settings).measurement(statistics, sample)
+        measurement = _Norm(graph, longest, scope).measurement(statistics, sample)
         moments = measurement.definition()
         is_measured = not found.needs(moments.eqn.invars, moments.eqn.outvars)
         if is_measured:
             yield moments
         if rest := normalisation.in_terms_of(graph, root, longest, set(moments.eqn.outvars)):
-            yield _Norm(graph, rest, settings).by_given(
+            yield _Norm(graph, rest, scope).by_given(
                 measurement=measurement if is_measured else None
             )
         return
@@ -152,14 +152,15 @@ def _varies_like_x(found: Normalisation) -> bool:
 
 class _Norm:
     def __init__(
-        self, graph: Graph, found: Normalisation, settings: config.Settings, **fields: Any
+        self, graph: Graph, found: Normalisation, scope: Scope, **fields: Any
     ) -> None:
         reader = graph.only_reader(found.y)
         self._found, self._y = found, reader.result if reader and views.is_cast(reader) else found.y
         y = type_of(self._y)
         self._x = y.update(dtype=type_of(found.x.value).dtype)
         norm = Norm(found.channel_axes, y.dtype, found.epsilon, is_stock=True)
-        call = Call(norm, settings, Surroundings("unknown", convolutions=True)).with_norm(**fields)
+        surroundings = Surroundings("unknown", scope.convolutions_beside(self._y))
+        call = Call(norm, scope.settings, surroundings).with_norm(**fields)
         self._problem = Problem.of(call.with_settings(forward_mode=True), {"x": self._x})
 
     def left(self, root: Node, reason: str) -> Finding:

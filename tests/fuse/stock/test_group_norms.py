@@ -29,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:fuse (found no|left every)")
 X = normal(0, (4, 6, 4, 16)) + normal(1, (4, 1, 1, 16))
 SCALE, BIAS = normal(2, 16), normal(3, 16)
 LINEN = group_norms.GROUP["linen"]
+LAYOUTS = "NHWC", "HWIO", "NHWC"
 KINDS = {"group": group_norms.GROUP, "instance": group_norms.INSTANCE}
 LAUNCHES = {"group": harness.GROUP, "instance": harness.FUSED}
 
@@ -41,9 +42,15 @@ def activated(norm):
     return lambda *args: jax.nn.silu(norm(*args))
 
 
+def convolved(x):
+    """XLA holds its result channels last, so that a kernel needs no transposes."""
+    weights = (normal(6, (3, 3, 16, 16)) / 12).astype(x.dtype)
+    return lax.conv_general_dilated(x, weights, (1, 1), "SAME", None, None, LAYOUTS, 1, 1, "highest")
+
+
 @pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in KINDS for name in KINDS[kind]])
 def test_each_spelling_is_one_kernel_each_way(all_backends, kind, name):
-    function = activated(KINDS[kind][name])
+    function = activated(lambda x, *vectors: KINDS[kind][name](convolved(x), *vectors))
     (call,) = calls(function, X, SCALE, BIAS)
     assert (call.kind, call.absorbed) == (kind, ("silu",))
     assert compare_fused(function, X, SCALE, BIAS).launches == LAUNCHES[kind]
@@ -116,16 +123,20 @@ def test_the_frameworks_layers(all_backends, framework, kind, dtype):
     apply, parameters = framework(kind)
     parameters = jax.tree.map(lambda a: a + normal(4, a.shape), parameters)
     arguments = parameters, X.astype(dtype)
-    assert [call.kind for call in calls(activated(apply), *arguments)] == [kind]
-    assert compare_fused(activated(apply), *arguments).launches == LAUNCHES[kind]
+    function = activated(lambda parameters, x: apply(parameters, convolved(x)))
+    assert [call.kind for call in calls(function, *arguments)] == [kind]
+    assert compare_fused(function, *arguments).launches == LAUNCHES[kind]
 
 
-def test_equinox_with_vmap_outside(all_backends):
+@pytest.mark.parametrize("rank", [1, 2])
+def test_equinox_with_vmap_outside(all_backends, exact_products, rank):
     def outside(function):
         return with_gradients(jax.vmap(function))
 
-    function = activated(eqx.nn.GroupNorm(4, 16))
-    outcome = compare_fused(function, X.transpose(0, 3, 1, 2), transform=outside)
+    layer = eqx.nn.Conv(rank, 16, 16, 3, key=jax.random.key(0))
+    function = activated(eqx.nn.Sequential([layer, eqx.nn.GroupNorm(4, 16)]))
+    x = X.transpose(0, 3, 1, 2)
+    outcome = compare_fused(function, x if rank == 2 else x[..., 0], transform=outside)
     assert outcome.launches == harness.GROUP
 
 
@@ -219,7 +230,7 @@ def test_other_transformations(all_backends, exact_products, name):
 @pytest.mark.parametrize(
     ("function", "shape", "reason"),
     [
-        (activated(group_norms.GROUP["channels first"]), (4, 40, 16), "only with channels last"),
+        (activated(group_norms.GROUP["channels first"]), X.shape, "only with channels last"),
         (activated(LINEN), (2, 3, 3, 66), "33 channels does not fit"),
         (lambda *args: jnp.tanh(LINEN(*args)), X.shape, "XLA can fuse the norm"),
         (activated(group_norms.ALTERED["masked"]), X.shape, "with a mask"),
