@@ -22,7 +22,8 @@ from benchmarks import timing
 from benchmarks.ops.report import table
 from jax_cudnn_bn import _timing
 
-KINDS = ("batch", "frozen", "group", "instance", "pointwise", "depthwise", "dense block", "maximum")
+_ALONE = ("batch", "frozen", "group", "instance")
+KINDS = (*_ALONE, "pointwise", "depthwise", "dense block", "maximum", "stem")
 LEAST_SPEED, MOST_MEMORY = 0.98, 1.01
 # Relative, and well above bfloat16's rounding.
 TOLERANCE = 0.03
@@ -46,6 +47,7 @@ class Layer(nn.Module):
     def draw(cls, seed: int, kinds: Sequence[str], most_elements: int) -> "Layer":
         rng = random.Random(seed)
         kind, channels = rng.choice(kinds), rng.choice(_WIDTHS)
+        channels = min(channels, 64) if kind == "stem" else channels
         batch, rank = rng.choice((1, 2, 8, 24, 64, 256)), rng.choice((1, 2, 2))
         elements = most_elements / 2 ** rng.uniform(0, 12)
         side = max(round((elements / batch / channels) ** (1 / rank)), 2)
@@ -53,9 +55,9 @@ class Layer(nn.Module):
             kind,
             (batch, *[side] * rank, channels),
             dtype=rng.choice(("bfloat16", "float16", "float32")),
-            is_last=kind not in KINDS[:4] or rng.random() < 0.7,
+            is_last=kind not in _ALONE or rng.random() < 0.7,
             activation=rng.choice(("relu", "relu", *_ACTIVATIONS)),
-            residual=kind in KINDS[:4] and rng.random() < 0.3,
+            residual=kind in _ALONE and rng.random() < 0.3,
             groups=math.gcd(channels, rng.choice((1, 8, 32, 32))),
         )
 
@@ -82,6 +84,9 @@ class Layer(nn.Module):
             case "depthwise":
                 layer = nn.Conv(channels, window, feature_group_count=channels, dtype=self.dtype)
                 return activation(norm(layer(activation(norm(x)))))
+            case "stem":
+                layer = nn.Conv(channels, window, 2, use_bias=False, dtype=self.dtype)
+                return activation(norm(layer(lax.stop_gradient(x[..., :3]))))
             case "dense block":
                 for _ in range(3):
                     x = jnp.concatenate([x, new := product(activation(norm(x)), 32)], -1)

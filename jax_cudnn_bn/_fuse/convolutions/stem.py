@@ -14,6 +14,7 @@ from jax_cudnn_bn._fuse import matching, nvidia
 from jax_cudnn_bn._fuse.graph import Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.nvidia import Form, Operation
+from jax_cudnn_bn._fuse.patterns import max_pool
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._fuse.views import Path
 
@@ -22,6 +23,7 @@ _MOST_INPUTS = 4
 _PACKET = 8
 _FULL_CHANNELS = 256
 _MOST_NEIGHBOURS = 4
+_MOST_KEPT_SHARE = 1 / 8
 
 
 def absorb(context: Context, unit: Unit) -> None:
@@ -56,11 +58,20 @@ def form(context: Context, unit: Unit, path: Path, node: Node) -> Form | None:
     shape, strides = type_of(node.result).shape, params["window_strides"]
     wanted = min(_FULL_CHANNELS // shape[features], _MOST_NEIGHBOURS) if window > strides[-1] else 1
     neighbours = next(n for n in range(max(wanted, 1), 0, -1) if shape[along_row] % n == 0)
-    return (
-        Form.of(node, by_space_to_depth, neighbours)
-        if neighbours * math.prod(strides) > 1
-        else None
-    )
+    if neighbours * math.prod(strides) == 1:
+        return None
+    faster = by_space_to_depth if _can_keep_copy(context, unit, node) else _without_keeping_copy
+    return Form.of(node, faster, neighbours)
+
+
+def _can_keep_copy(context: Context, unit: Unit, node: Node) -> bool:
+    """Whether the rearranged image is small, or a layer that carries the norm saves more."""
+    readers = context.graph.readers(matching.after(context.graph, unit).end)
+    if max_pool.find(context, unit) or not context.reserved.isdisjoint(readers):
+        return True
+    strides, numbers = (node.eqn.params[name] for name in ("window_strides", "dimension_numbers"))
+    copy = _MOST_INPUTS * math.prod(strides)  # For each position of the result.
+    return copy <= _MOST_KEPT_SHARE * type_of(node.result).shape[numbers.out_spec[1]]
 
 
 def _is_stem(node: Node) -> bool:
@@ -140,6 +151,9 @@ def by_space_to_depth(
     result = _convolve(convolution, x, weights, (1,) * len(strides), ((0, 0),) * len(strides))
     result = _reshaped(result, *result.shape[1:-2], result.shape[-2] * neighbours, channels)
     return _in_own_layout(convolution, result)
+
+
+_without_keeping_copy = jax.checkpoint(by_space_to_depth, static_argnums=(0, 1))
 
 
 def _channels_last(convolution: Operation, *operands: jax.Array) -> list[jax.Array]:

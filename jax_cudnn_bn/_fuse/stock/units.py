@@ -151,9 +151,7 @@ def _varies_like_x(found: Normalisation) -> bool:
 
 
 class _Norm:
-    def __init__(
-        self, graph: Graph, found: Normalisation, scope: Scope, **fields: Any
-    ) -> None:
+    def __init__(self, graph: Graph, found: Normalisation, scope: Scope, **fields: Any) -> None:
         reader = graph.only_reader(found.y)
         self._found, self._y = found, reader.result if reader and views.is_cast(reader) else found.y
         y = type_of(self._y)

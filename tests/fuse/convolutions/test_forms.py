@@ -3,6 +3,7 @@
 import functools
 import re
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -110,6 +111,27 @@ def test_a_stem_is_rewritten_for_nvidia_gpus_alone():
     with jax.default_device(jax.devices("cpu")[0]):
         (call,) = bn.fuse(stem).report(*args).calls
     assert call.before == () and "only on NVIDIA GPUs" in call.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("channels", "tail", "copies"),
+    [
+        (32, lambda y: y, 2),
+        (128, lambda y: y, 1),
+        (32, lambda y: nn.max_pool(y, (2, 2), (2, 2)), 1),
+    ],
+    ids=["large beside the result", "small", "before a pool"],
+)
+def test_backward_rearranges_the_image_again_where_keeping_it_would_show(channels, tail, copies):
+    def loss(weights, x):
+        z = lax.conv_general_dilated(
+            x, weights, (2, 2), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
+        )
+        return tail(nn.relu(bn.batch_norm_training(z)[0])).astype("f4").sum()
+
+    args = normal(1, (3, 3, 3, channels), BF16), normal(0, (5, 16, 16, 3), BF16)
+    text = harness.lowered_for_cuda(jax.grad(bn.fuse(loss)), *args)
+    assert len(re.findall(r"transpose .*dims = \[0, 1, 3, 2, 4, 5\] : \(tensor<5x", text)) == copies
 
 
 @pytest.mark.parametrize("statistics", ["frozen", "masked"])

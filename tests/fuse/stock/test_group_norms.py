@@ -45,7 +45,9 @@ def activated(norm):
 def convolved(x):
     """XLA holds its result channels last, so that a kernel needs no transposes."""
     weights = (normal(6, (3, 3, 16, 16)) / 12).astype(x.dtype)
-    return lax.conv_general_dilated(x, weights, (1, 1), "SAME", None, None, LAYOUTS, 1, 1, "highest")
+    return lax.conv_general_dilated(
+        x, weights, (1, 1), "SAME", None, None, LAYOUTS, 1, 1, "highest"
+    )
 
 
 @pytest.mark.parametrize(("kind", "name"), [(kind, name) for kind in KINDS for name in KINDS[kind]])
