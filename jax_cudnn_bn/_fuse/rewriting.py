@@ -40,6 +40,7 @@ from jax_cudnn_bn._fuse.patterns import (
     max_pool,
     maximum,
     pieces,
+    placement,
     readers,
     updates,
 )
@@ -72,6 +73,7 @@ _BY_READERS: Patterns = (
     *_LINEAR,
     ("maximum", maximum.absorb),  # A merged layer saves more, as x is then never stored.
     ("input activation", input_activation.absorb),
+    ("placement", placement.describe),
 )
 _CONCATENATION: Patterns = (("concatenation", concatenation.repeat_for_backward),)
 _LAST: Patterns = (("concatenation", pieces.repeat_for_backward),)

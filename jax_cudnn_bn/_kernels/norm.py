@@ -45,8 +45,8 @@ class NormKernels(cuda.CudaFamily):
             return "with frozen statistics, XLA fuses the norm into its neighbours"
         if reader == "unknown":
             return "XLA can fuse the norm with an activation that may follow; a kernel cannot"
-        # Backward has no counterpart of a pad to fuse with.
-        if reader == "sum" or (reader == "pad" and stage in ("forward", "normalise")):
+        # Backward has no counterpart of a pad, and only a slice to gain from the other copies.
+        if reader == "sum" or (reader != "memory" and stage in ("forward", "normalise")):
             return f"XLA can fuse the norm with the {reader} that follows; a kernel cannot"
         if problem.has_mixed_types and not self.takes_mixed_types(problem):
             return "x, y and the residual differ in type, and a kernel would need casts around it"

@@ -108,13 +108,13 @@ class Surroundings:
     """What surrounds a call. It changes the speed, never the result.
 
     Attributes:
-      reader: what reads y. XLA can fuse the formula into a lone "sum" or "pad", and perhaps into
-        an "unknown" reader. Any other takes y from "memory".
+      reader: what reads y. XLA can fuse the formula into a lone sum or copy, and perhaps into an
+        "unknown" reader. Any other takes y from "memory".
       convolutions: whether there are any, since XLA runs them channels last. They are "seen", or
         only "likely" if x is an image.
     """
 
-    reader: Literal["memory", "unknown", "sum", "pad"] = "memory"
+    reader: Literal["memory", "unknown", "sum", "pad", "split", "concatenation"] = "memory"
     convolutions: Convolutions = "none"
 
 

@@ -62,6 +62,7 @@ def test_the_programs_meet_every_pattern(monkeypatch):
         "upsampling": "transposed convolution after it is a product",
         "product": "1×1 convolution near it is a product",
         "concatenation": "concatenation before it",
+        "placement": "with the concatenation that follows",
         "shared max pool": "keeps only its choices",
     }
     for name, module, function in (

@@ -260,6 +260,15 @@ EXTREMES = [
     lambda s: s.to(s.skip, s.h.min(1)),
 ]
 
+PLACES = [
+    lambda s: s.to(s.skip, jnp.concatenate([s.skip.astype(s.h.dtype), s.h], -1)),
+    lambda s: s.to(s.skip, jnp.concatenate([s.h + s.skip, s.skip], 1)),
+    lambda s: s.to(s.skip, *jnp.split(s.h, [3], -1)),
+    # Near misses.
+    lambda s: s.to(s.skip, s.h[..., :5], s.h[..., 3:]),
+    lambda s: s.to(s.h, jnp.concatenate([s.h, s.h], -1)),
+]
+
 READERS = [
     lambda s: s.to(s.skip, _padded_then_pooled(s.h, 0)),
     lambda s: s.to(s.skip, _pooled(s.h)),
@@ -276,6 +285,7 @@ READERS = [
     lambda s: s.to(s.h, s.h),
     lambda s: s.to(s.h, s.h.astype(s.dtype), jnp.sin(s.h.astype(s.dtype))),
     lambda s: s.to(s.h.astype(s.dtype)),
+    *PLACES,
     # Near misses.
     *EXTREMES[2:],
     lambda s: s.to(s.skip, _pooled(s.h.swapaxes(2, 3))),
@@ -512,7 +522,7 @@ def block(rng):
     if rng.random() < 0.15:  # The patterns for y's readers need a norm with little else.
         norm = rng.choice([NORMS[0], STOCK_NORMS[0], _frozen])
         plain = [*maybe(0.5, LAYERS), norm, *maybe(0.8, ACTIVATIONS[:3])]
-        return [_start_block, *plain, rng.choice(READERS[:12] + _AFTER_PADS)]
+        return [_start_block, *plain, rng.choice(READERS[:12] + _AFTER_PADS + PLACES * 2)]
     if rng.random() < 0.15:  # So does an activation before the norm.
         norm = rng.choice(
             rng.choice([STOCK_NORMS, STOCK_NORMS, _WITH_GIVEN_STATISTICS, NORMS, NORMS])
