@@ -260,6 +260,11 @@ EXTREMES = [
     lambda s: s.to(s.skip, s.h.min(1)),
 ]
 
+
+def _upsampled(s):
+    return s.to(s.skip, _convolved(s, s.h, 2, 1, [(1, 1)] * 2, lhs_dilation=(2, 2)))
+
+
 PLACES = [
     lambda s: s.to(s.skip, jnp.concatenate([s.skip.astype(s.h.dtype), s.h], -1)),
     lambda s: s.to(s.skip, jnp.concatenate([s.h + s.skip, s.skip], 1)),
@@ -278,7 +283,7 @@ READERS = [
     lambda s: s.to(s.skip, jnp.pad(s.h, [(0, 0), (0, 1), (0, 1), (0, 0)])),
     lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2)),
     lambda s: s.to(s.skip, _convolved(s, s.h.swapaxes(1, 2), 5, 2, feature_group_count=CHANNELS)),
-    lambda s: s.to(s.skip, _convolved(s, s.h, 2, 1, [(1, 1)] * 2, lhs_dilation=(2, 2))),
+    _upsampled,
     lambda s: s.to(s.skip, _convolved(s, s.h, 3, 2, [(1, 1)] * 2, feature_group_count=CHANNELS)),
     lambda s: s.to(s.h, _pooled(s.h)),
     lambda s: s.to(s.h, jnp.sin(s.h)),
@@ -522,7 +527,10 @@ def block(rng):
     if rng.random() < 0.15:  # The patterns for y's readers need a norm with little else.
         norm = rng.choice([NORMS[0], STOCK_NORMS[0], _frozen])
         plain = [*maybe(0.5, LAYERS), norm, *maybe(0.8, ACTIVATIONS[:3])]
-        return [_start_block, *plain, rng.choice(READERS[:12] + _AFTER_PADS + PLACES * 2)]
+        return [_start_block, *plain, rng.choice(READERS[:12] + _AFTER_PADS)]
+    if rng.random() < 0.08:  # Some need it to train, too.
+        plain = [rng.choice([NORMS[0], STOCK_NORMS[0]]), rng.choice(ACTIVATIONS[:8])]
+        return [_start_block, *maybe(0.3, LAYERS), *plain, rng.choice([*PLACES, _upsampled])]
     if rng.random() < 0.15:  # So does an activation before the norm.
         norm = rng.choice(
             rng.choice([STOCK_NORMS, STOCK_NORMS, _WITH_GIVEN_STATISTICS, NORMS, NORMS])
