@@ -179,6 +179,9 @@ ALTERED = {
     "shared by two": _shared_by_two,
     "masked": _linen(_some_positions),
     "masked, two passes": _linen(_some_positions, use_fast_variance=False),
+    "masked by floats, two passes": _linen(
+        lambda x: 2.0 * _some_positions(x), use_fast_variance=False
+    ),
     "small term": _flattened_channel(_by_hand(_with_small_term)),
     "mirrored": _by_hand(
         lambda x, g, b, m, v: (x - m) * lax.rsqrt(v + 30) * g + b, _of_mirrored_products

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._fuse.graph import Graph, Node, type_of
+from jax_cudnn_bn._fuse.graph import Graph, Node, type_of, variables
 from jax_cudnn_bn._fuse.stock import elements
 from jax_cudnn_bn._fuse.stock.algebra import Algebra
 from jax_cudnn_bn._fuse.stock.elements import Axis, Element
@@ -152,7 +152,7 @@ class Statistics(Algebra):
 
     def _bit(self, mask: Element, selects: bool) -> Polynomial:
         self.is_masked = True
-        return Polynomial.symbol(_Bit(elements.source(self.graph, mask), selects))
+        return Polynomial.symbol(_Bit(_first_of(self.graph, mask), selects))
 
     def _sum(self, node: Node, element: Element) -> Polynomial | None:
         (operand,), axes = node.eqn.invars, node.eqn.params["axes"]
@@ -241,6 +241,17 @@ class Statistics(Algebra):
                 return None
             mask = Element(bit.mask.value, index)  # type: ignore[arg-type]
         return count * Polynomial.symbol(_Moment(power, Sample(mask)))
+
+
+def _first_of(graph: Graph, mask: Element) -> Element:
+    """Each reduction converts its mask to booleans anew. The first conversion stands for all."""
+    mask = elements.source(graph, mask)
+    node = graph.producer(mask.value)
+    if node is None or node.name != "convert_element_type":
+        return mask
+    readers = (other for given in variables(node.eqn.invars) for other in graph.readers(given))
+    alike = (n for n in readers if n.name == node.name and n.result.aval == node.result.aval)
+    return Element(next(alike, node).result, mask.index)
 
 
 def _runs(entry: Any, is_reduced: Callable[[frozenset[Axis]], bool]) -> list[Any]:

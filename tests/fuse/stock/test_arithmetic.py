@@ -48,7 +48,9 @@ def test_another_formula_keeps_its_meaning(host_kernels, name):
     assert_unchanged(then_relu(ALTERED[name]), *ARGS)
 
 
-@pytest.mark.parametrize("name", ["stopped mean", "blended", "renormalised", "masked"])
+@pytest.mark.parametrize(
+    "name", ["stopped mean", "blended", "renormalised", "masked", "masked by floats, two passes"]
+)
 def test_other_functions_of_the_moments_run_on_the_split_kernels(host_kernels, name):
     function = bn.fuse(then_relu(ALTERED[name]))
     expected = {"cuda_moments": 1, "cuda_normalise": 1, "cuda_gradient_sums": 1}
