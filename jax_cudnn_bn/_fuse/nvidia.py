@@ -38,27 +38,32 @@ class Operation:
 
 @dataclasses.dataclass(frozen=True)
 class Form:
-    """`faster` takes the original operation, the `options` and the operands.
+    """`faster` takes the original operation, the `options` and the operands. `plain`, which other
+    devices run, takes no options.
 
     Equal forms are traced and compiled once, even outside `jit`.
     """
 
     node: Node
     faster: Callable[..., jax.Array]
-    options: tuple[Any, ...]
+    options: tuple[Any, ...] = ()
+    plain: Callable[..., jax.Array] = Operation.__call__
 
     @classmethod
     def of(cls, node: Node, faster: Callable[..., jax.Array], *options: Any) -> "Form":
         return cls(node, faster, options)
 
     def __call__(self, *operands: jax.Array) -> jax.Array:
-        return _on_each_platform(Operation.of(self.node), self.faster, self.options, *operands)
+        original = Operation.of(self.node)
+        return _on_each_platform(original, self.faster, self.options, self.plain, *operands)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _on_each_platform(original: Operation, faster: Any, options: Any, *operands: jax.Array) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _on_each_platform(
+    original: Operation, faster: Any, options: Any, plain: Any, *operands: jax.Array
+) -> Any:
     cuda = functools.partial(faster, original, *options)
-    return lax.platform_dependent(*operands, cuda=cuda, default=original)
+    return lax.platform_dependent(*operands, cuda=cuda, default=functools.partial(plain, original))
 
 
 def from_channels_last(array: jax.Array, spec: Sequence[int]) -> jax.Array:

@@ -128,7 +128,8 @@ def _collected(jaxpr: Any, own: Iterable[Finding], is_fused: bool) -> list[Findi
 
 def _others(jaxpr: Any, is_fused: bool, is_differentiated: bool = False) -> Iterator[int | Finding]:
     """The mark of each fused call, and each norm beyond the reach of any."""
-    graph = rewriting.as_graph(jaxpr, (), Scope.current(frozenset()))
+    scope = Scope.current(frozenset())
+    graph = rewriting.as_graph(jaxpr, (), scope)
     marks = set[int]()
     for node in graph.nodes:
         eqn, names = node.eqn, str(node.eqn.source_info.name_stack)
@@ -138,7 +139,7 @@ def _others(jaxpr: Any, is_fused: bool, is_differentiated: bool = False) -> Iter
         if mark := _MARK.search(names):
             yield from {int(mark[1])} - marks
             marks.add(int(mark[1]))
-        elif (under_grad or not is_fused) and (norm := _norm_at(graph, node, is_fused)):
+        elif (under_grad or not is_fused) and (norm := _norm_at(graph, node, scope, is_fused)):
             yield norm
         else:
             for body in _compat.bodies(eqn):
@@ -146,14 +147,14 @@ def _others(jaxpr: Any, is_fused: bool, is_differentiated: bool = False) -> Iter
                 yield from _compat.in_scope_of(eqn, lambda inner=inner: list(inner))  # type: ignore[misc]
 
 
-def _norm_at(graph: Graph, node: Node, is_fused: bool) -> Finding | None:
+def _norm_at(graph: Graph, node: Node, scope: Scope, is_fused: bool) -> Finding | None:
     reason = remedies.DIFFERENTIATED if is_fused else remedies.OUTSIDE
     reason = remedies.OFF if config.current().fuse == "off" else reason
     primitive = node.eqn.primitive
     if isinstance(primitive, stages.StagePrimitive) and primitive.stage in ("forward", "normalise"):
         unit = dataclasses.replace(Unit.of(node.eqn), reason=reason)
         return None if unit.norm.is_absent else Finding.of(unit)
-    found = stock.norm_at(graph, node)
+    found = stock.norm_at(graph, node, scope)
     return Finding.left(node.eqn, *found, reason) if found else None
 
 

@@ -142,7 +142,7 @@ class Unit:
 
     @property
     def runs_as_written(self) -> bool:
-        """Another library's frozen norm does, unless something has moved into it."""
+        """Another library's norm does if it is declined, or is frozen and has taken nothing."""
         is_alone = self.is_left_to_xla and not (self.taken or self.is_carried)
         return self.norm.is_stock and (is_alone or self.is_declined)
 

@@ -14,6 +14,7 @@ from jax_cudnn_bn._ops.call import SPLIT, Stage
 from jax_cudnn_bn._ops.operands import STATS, SUMS, Arrays, only, without
 from jax_cudnn_bn._ops.problem import Problem
 
+UNKNOWN_READER = "XLA can fuse the norm with an activation that may follow; a kernel cannot"
 _PRIMALS = ("x", "mask", "branch", "scale", "bias")
 
 # Up to 256 blocks each have two 16-byte boxes per channel. Past the cap, the planner takes
@@ -44,7 +45,7 @@ class NormKernels(cuda.CudaFamily):
         if problem.norm.frozen:
             return "with frozen statistics, XLA fuses the norm into its neighbours"
         if reader == "unknown":
-            return "XLA can fuse the norm with an activation that may follow; a kernel cannot"
+            return UNKNOWN_READER
         # Backward has no counterpart of a pad, and only a slice to gain from the other copies.
         if reader == "sum" or (reader != "memory" and stage in ("forward", "normalise")):
             return f"XLA can fuse the norm with the {reader} that follows; a kernel cannot"
@@ -138,9 +139,9 @@ class NormKernels(cuda.CudaFamily):
 
 
 def obstacle_to_merging(problem: Problem) -> str | None:
-    """Why no fused stage can merge the problem's channels, if it has any to merge."""
+    """Why no fused stage can merge a group norm's channels."""
     merged = problem.norm.merged_channels
-    if merged > 1 and problem.dims.inner != 1:
+    if problem.dims.inner != 1:
         return "one kernel takes a whole group norm only with channels last"
     if math.lcm(merged, cuda.LANES) > _MOST_CHANNELS_OF_BLOCK:
         return f"a group of {merged} channels does not fit the blocks of one kernel"

@@ -5,6 +5,7 @@ import math
 from jax_cudnn_bn._kernels import cuda
 from jax_cudnn_bn._kernels.custom_call import call_by_name
 from jax_cudnn_bn._kernels.family import Site
+from jax_cudnn_bn._kernels.norm import UNKNOWN_READER
 from jax_cudnn_bn._kernels.streaming import StreamingKernels
 from jax_cudnn_bn._ops import operands
 from jax_cudnn_bn._ops.call import Stage
@@ -26,9 +27,7 @@ class PieceKernels(StreamingKernels):
         return super().refusal(stage, problem, site)
 
     def objection(self, stage: Stage, problem: Problem, site: Site) -> str | None:
-        if problem.surroundings.reader == "unknown":
-            return "XLA can fuse the norm with an activation that may follow; a kernel cannot"
-        return None
+        return UNKNOWN_READER if problem.surroundings.reader == "unknown" else None
 
     def run(self, stage: Stage, problem: Problem, arrays: Arrays) -> Arrays:
         (axis,), dims = problem.norm.channel_axes, problem.dims

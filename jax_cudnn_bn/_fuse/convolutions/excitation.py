@@ -3,7 +3,6 @@
 Each example then has weights of its own, and the gated tensor is never written.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -16,7 +15,7 @@ from jax_cudnn_bn._fuse import draft, matching
 from jax_cudnn_bn._fuse.convolutions import pointwise, products
 from jax_cudnn_bn._fuse.graph import Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
-from jax_cudnn_bn._fuse.nvidia import Operation
+from jax_cudnn_bn._fuse.nvidia import Form, Operation
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._fuse.views import Path
 
@@ -46,8 +45,8 @@ def absorb(context: Context, unit: Unit) -> None:
         return
 
     def compute(y: jax.Array, given: jax.Array, weights: jax.Array) -> list[jax.Array]:
-        operands = path.follow(y), path.follow(gate.array(given)), weights
-        return [_on_each_platform(Operation.of(layer), *operands)]
+        form = Form(layer, by_gated_weights, plain=_by_gated_input)
+        return [form(path.follow(y), path.follow(gate.array(given)), weights)]
 
     inputs = y, gate.source, weights
     unit.beside.append(draft.definition(layer.eqn, inputs, layer.eqn.outvars, compute))
@@ -79,13 +78,8 @@ def _pays(context: Context, layer: Node, gate_size: Any) -> bool:
     return is_large and type_of(x).size >= _LEAST_PIXELS_PER_OUTPUT * outputs * gate_size
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _on_each_platform(layer: Operation, *operands: jax.Array) -> jax.Array:
-    return lax.platform_dependent(
-        *operands,
-        cuda=functools.partial(by_gated_weights, layer),
-        default=lambda y, gate, weights: layer(y * gate, weights),
-    )
+def _by_gated_input(layer: Operation, y: jax.Array, gate: jax.Array, weights: jax.Array) -> Any:
+    return layer(y * gate, weights)
 
 
 def by_gated_weights(layer: Operation, y: jax.Array, gate: jax.Array, weights: jax.Array) -> Any:

@@ -82,7 +82,7 @@ def _run(both: folded.Folded, node: Node, side: int) -> Run:
     dtype, careful = both.problem.dtype, both.scaling_result
     if dtype == jnp.float32 and not _is_exact(both.problem, node):
         return both.scaling_weights  # The weights' gradient is finer than operands in TF32.
-    if dtype == jnp.bfloat16 and products.is_product(node):
+    if dtype == jnp.bfloat16 and products.is_product(node.eqn):
         product = functools.partial(products.of_unrounded, nvidia.Operation.of(node), side)
         careful = dataclasses.replace(both, product=product).scaling_weights
     return functools.partial(folded.either, both.scaling_weights, careful)

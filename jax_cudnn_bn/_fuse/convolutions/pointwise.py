@@ -40,7 +40,7 @@ def is_convolution(node: Node) -> bool:
     if node.eqn.primitive is not primitives.conv_general_dilated_p:
         return False
     is_unstrided = all(n == 1 for n in node.eqn.params["window_strides"])
-    return is_unstrided and products.is_product(node) and is_plain(node)
+    return is_unstrided and products.is_product(node.eqn) and is_plain(node)
 
 
 def is_plain(layer: Node) -> bool:

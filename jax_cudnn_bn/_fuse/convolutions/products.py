@@ -12,22 +12,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive, primitives
+from jax.extend.core import JaxprEqn, Primitive, primitives
 from jax.interpreters import ad, batching, mlir
 
 from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse.convolutions.folded import rounding_weights
-from jax_cudnn_bn._fuse.graph import Node, type_of
+from jax_cudnn_bn._fuse.graph import type_of
 from jax_cudnn_bn._fuse.nvidia import Operation
 
 # The axes of two operands and of their product, as `einsum` names them.
 Labels = tuple[str, str, str]
 
 
-def is_product(node: Node) -> bool:
-    if node.eqn.primitive is primitives.dot_general_p:
+def is_product(eqn: JaxprEqn) -> bool:
+    if eqn.primitive is primitives.dot_general_p:
         return True
-    params, weights = node.eqn.params, type_of(node.eqn.invars[1])
+    params, weights = eqn.params, type_of(eqn.invars[1])
     sizes = [weights.shape[axis] for axis in params["dimension_numbers"].rhs_spec[2:]]
     groups = params["feature_group_count"], params["batch_group_count"]
     is_pointwise = all(n == 1 for n in (*sizes, *groups, *params["lhs_dilation"]))

@@ -11,6 +11,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from jax_cudnn_bn._fuse import deciding, matching
+from jax_cudnn_bn._fuse.convolutions import products
 from jax_cudnn_bn._fuse.graph import Graph, type_of, variables
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.patterns import readers
@@ -95,10 +96,7 @@ def _unlike_the_kernels(eqn: JaxprEqn, axis: int | None) -> str | None:
 def _convolution(eqn: JaxprEqn, axis: int) -> Product | None:
     params, (x, weights) = eqn.params, eqn.invars
     x_axes, weight_axes, result_axes = params["dimension_numbers"]
-    sizes = [type_of(weights).shape[a] for a in weight_axes[2:]]
-    groups = params["feature_group_count"], params["batch_group_count"]
-    is_pointwise = all(n == 1 for n in (*sizes, *groups, *params["lhs_dilation"]))
-    if not is_pointwise or any(map(any, params["padding"])) or axis != result_axes[1]:
+    if not products.is_product(eqn) or axis != result_axes[1]:
         return None
 
     def rows(x: jax.Array) -> jax.Array:

@@ -23,7 +23,7 @@ def absorb(context: Context, unit: Unit) -> None:
         return
     labels, reduced = (unit.tail + path).labels, node.eqn.params["axes"]
     axes = [labels[axis] for axis in reduced]
-    if not (unit.is_training and max_pool.may_pool_first(unit)) or unit.twin:
+    if not (unit.is_training and max_pool.may_pool_first(unit)):
         return
     if not set(axes) <= set(problem.reduced_axes):
         return

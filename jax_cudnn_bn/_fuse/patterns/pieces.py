@@ -36,7 +36,7 @@ class Pieces:
 
     def __init__(self, context: Context, units: Iterable[Unit]) -> None:
         self._context, self._joined = context, _concatenations(context.graph)
-        inputs = filter(None, map(self._input_of, units)) if self._joined else ()
+        inputs = filter(None, map(self._input_of, units))
         self._readers = collections.Counter(p for _, pieces in inputs for p in set(pieces))
         self._measured: dict[Any, tuple[Measurement, dict[str, Var]]] = {}
 
@@ -104,10 +104,11 @@ def repeat_for_backward(context: Context, unit: Unit) -> None:
 
     Keeping every y would keep each piece as often as it is read.
     """
-    source, graph = unit.problem.source, context.graph
-    path = matching.downstream(graph, unit.y, views.is_reshape)
-    node = graph.only_reader(path.end)
-    if not isinstance(source, Concatenation) or not node or not context.is_free(node):
+    if not isinstance(unit.problem.source, Concatenation):
+        return
+    path = matching.downstream(context.graph, unit.y, views.is_reshape)
+    node = context.graph.only_reader(path.end)
+    if not node or not context.is_free(node):
         return
     if node.eqn.primitive not in _PRODUCTS or node.eqn.invars[0] is not path.end:
         return

@@ -53,11 +53,11 @@ def _is_averaged(graph: Graph, variances: Iterable[Element]) -> bool:
         for node in graph.readers(value) if len(values) < _MOST_VALUES else ():
             if node.name in ("add", "sub"):
                 other = matching.other_operand(node, value)
-                is_stored = isinstance(other, Var) and matching.constant(graph, other) is None
-                stored = elements.source(graph, Element.each(other))
-                # A scalar is an epsilon, even beside a single variance.
-                if is_stored and stored.index and stored.size == size:
-                    return True
+                if isinstance(other, Var) and matching.constant(graph, other) is None:
+                    stored = elements.source(graph, Element.each(other))
+                    # A scalar is an epsilon, even beside a single variance.
+                    if stored.index and stored.size == size:
+                        return True
             elif node.name in ("mul", "stop_gradient") or views.is_view(node):
                 values.append(node.result)
     return False

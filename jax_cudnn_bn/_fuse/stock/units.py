@@ -51,10 +51,10 @@ def find_norms(graph: Graph, scope: Scope) -> tuple[list[Node], list[Finding]]:
     return definitions, left
 
 
-def norm_at(graph: Graph, node: Node) -> tuple[Kind, tuple[int, ...]] | None:
+def norm_at(graph: Graph, node: Node, scope: Scope) -> tuple[Kind, tuple[int, ...]] | None:
     """The kind and shape of the norm whose root it is, even in a differentiated program."""
     if node.eqn.primitive in ROOTS:
-        for outcome in _at_root(Draft(graph), node, Scope.current(frozenset())):
+        for outcome in _at_root(Draft(graph), node, scope):
             if isinstance(outcome, Finding):
                 return outcome.entry.kind, outcome.entry.shape
             if unit := unit_at(outcome):
