@@ -56,6 +56,11 @@ LINEAR = [
     Layer(56, 64, 128, stride=2),
     *(Layer(28, 32, 192, batch=batch) for batch in (8, 32)),
 ]
+FROZEN_LINEAR = [
+    dataclasses.replace(layer, dtype="float16", phase=phase)
+    for layer in (*LINEAR[:4], *LINEAR[12:15])
+    for phase in ("inference", "finetuning")
+]
 STEMS = [
     *(Layer(224, 3, 64, window=window, stride=2) for window in (3, 5, 7)),
     *(Layer(224, 3, channels, window=3, stride=2) for channels in (16, 32)),
@@ -79,7 +84,7 @@ FOLDED = [
     Layer(14, 512, 2048, kind="dense"),
 ]
 SUITES = {
-    "linear": LINEAR,
+    "linear": LINEAR + FROZEN_LINEAR,
     "stem": STEMS,
     "fold": [dataclasses.replace(f, phase=p) for f in FOLDED for p in ("inference", "finetuning")],
 }
