@@ -143,15 +143,15 @@ class PointwiseKernels(cuda.CudaFamily):
         results = self._call("gradient_sums", problem, given, types)
 
         dz, weights = results.get("dresidual", arrays["dy"]), arrays["weights"]
-        gain = arrays["scale"] * norm.inverse_deviation(problem, arrays["var"])
         if "scaled" in results:
             results["direct"] = _times_transposed(results.pop("scaled"), weights)
         elif "direct" not in results:
-            scaled = (weights.astype(gain.dtype) * gain[None]).astype(dz.dtype)
+            scaled = _times_gain(problem, arrays, weights).astype(dz.dtype)
             results["direct"] = _times_transposed(dz, scaled)
         if problem.sums_find_direct_term:
             results["dx"] = results.pop("direct")
-            results["dweights"] = _x_times_cotangent(problem, results.pop("products")) * gain[None]
+            products = _x_times_cotangent(problem, results.pop("products"))
+            results["dweights"] = _times_gain(problem, arrays, products)
         return results | {"dresidual": dz} if has_residual else results
 
     def _call(
@@ -188,6 +188,11 @@ def _overwrites_residual(problem: Problem) -> bool:
     is_stream = problem.norm.residual_dtype == problem.norm.dtype != problem.dtype
     is_kept = problem.saved.is_wanted and problem.keeps_residual
     return problem.norm.frozen and problem.norm.has_residual and is_stream and not is_kept
+
+
+def _times_gain(problem: Problem, arrays: Arrays, matrix: jax.Array) -> jax.Array:
+    gain = arrays["scale"] * norm.inverse_deviation(problem, arrays["var"])
+    return matrix.astype(gain.dtype) * gain[None]
 
 
 def _times_transposed(rows: jax.Array, weights: jax.Array) -> jax.Array:
