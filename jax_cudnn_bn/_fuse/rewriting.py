@@ -16,7 +16,6 @@ from jax_cudnn_bn._fuse import checkpoints, deciding, nvidia, obstacles, stock
 from jax_cudnn_bn._fuse.convolutions import (
     excitation,
     fold,
-    joint_fold,
     padding,
     pointwise,
     rounding,
@@ -43,6 +42,7 @@ from jax_cudnn_bn._fuse.patterns import (
     placement,
     readers,
     updates,
+    vectors,
 )
 from jax_cudnn_bn._fuse.scope import Scope
 from jax_cudnn_bn._fuse.unit import Unit, unit_at
@@ -78,7 +78,7 @@ _BY_READERS: Patterns = (
 _CONCATENATION: Patterns = (("concatenation", concatenation.repeat_for_backward),)
 _LAST: Patterns = (("concatenation", pieces.repeat_for_backward),)
 _LISTED = (name for name, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS, *_LAST))
-_UNLISTED = ("depthwise", "squeeze", "pieces", "product", "fold", "joint fold", "updates")
+_UNLISTED = ("depthwise", "squeeze", "pieces", "product", "fold", "vectors", "updates")
 NAMES = tuple(dict.fromkeys(["stock", "group norm", *_LISTED, *_UNLISTED]))
 
 _NORMS = tuple(stages.PAIRS)
@@ -196,8 +196,8 @@ def _match(context: Context) -> dict[Node, Unit]:
     context.owners |= {node: unit for unit in units.values() for node in unit.taken}
     for unit in units.values():
         _apply(_LAST, context, unit)
-    if context.allows("joint fold"):
-        joint_fold.merge(context, units.values())
+    if context.allows("vectors"):
+        vectors.merge(context, units.values())
     if context.allows("updates"):
         updates.merge(context, units.values())
     return units

@@ -6,8 +6,7 @@ import jax
 import pytest
 
 from jax_cudnn_bn._fuse import rewriting
-from jax_cudnn_bn._fuse.convolutions import joint_fold
-from jax_cudnn_bn._fuse.patterns import updates
+from jax_cudnn_bn._fuse.patterns import updates, vectors
 from jax_cudnn_bn._ops.activations import KNOWN
 from tests.support import emulator
 from tests.support.random_programs import Program
@@ -67,7 +66,7 @@ def test_the_programs_meet_every_pattern(monkeypatch):
     }
     for name, module, function in (
         ("updates", updates, updates._hidden_ones),
-        ("joint fold", joint_fold, joint_fold._tied),
+        ("vectors", vectors, vectors._tied),
     ):
         noted = functools.partial(lambda name, f, *a: unmet.discard(name) or f(*a), name, function)
         monkeypatch.setattr(module, function.__name__, noted)

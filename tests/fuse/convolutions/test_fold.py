@@ -273,7 +273,7 @@ def test_norms_of_one_width_are_folded_by_the_same_kernels():
         variables = jax.eval_shape(model.init, jax.random.key(0), x)
         return Program(bn.fuse(model.apply, **options), variables, x).others(1)["fusion"]
 
-    assert launches(6) == launches(2) <= launches(6, disable="joint fold") - 10
+    assert launches(6) == launches(2) <= launches(6, disable="vectors") - 10
 
 
 def test_a_norm_owes_nothing_to_the_one_that_it_is_folded_with(any_layer_pays):

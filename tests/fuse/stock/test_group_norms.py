@@ -247,6 +247,18 @@ def test_what_one_kernel_cannot_take_stays_as_written(all_backends, function, sh
     assert "batch_norm" not in str(jax.make_jaxpr(bn.fuse(function))(*arguments))
 
 
+@pytest.mark.extension
+def test_on_a_gpu_one_launch_repeats_the_parameters_of_several_norms():
+    def model(x, vectors):
+        for scale, bias in vectors:
+            x = jax.nn.silu(LINEN(x, scale, bias))
+        return x
+
+    arguments = X, [(SCALE, BIAS)] * 5
+    assert Program(bn.fuse(model), *arguments).others(1) == {"fusion": 1}
+    assert Program(bn.fuse(model, disable="vectors"), *arguments).others(1) == {"fusion": 10}
+
+
 def test_the_report_names_every_kind():
     def function(x):
         for norm in LINEN, group_norms.INSTANCE["linen"]:
