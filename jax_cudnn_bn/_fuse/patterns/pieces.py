@@ -1,4 +1,4 @@
-"""Norms that share the pieces of their concatenations read each piece where it lies.
+"""A norm reads the pieces of a concatenation where they lie.
 
 In a DenseNet every norm reads all earlier features. A piece's moments are the same for each of
 them, so one call finds those, and its gradient takes what comes through them just once.
@@ -29,6 +29,8 @@ from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._primitives import stages
 
 _PRODUCTS = (primitives.conv_general_dilated_p, primitives.dot_general_p)
+# More than the shared memory of a large card holds.
+_LEAST_UNSHARED_BYTES = 32 << 20
 
 
 class Pieces:
@@ -47,10 +49,10 @@ class Pieces:
             return False
         (head, pieces), (axis,) = found, unit.problem.stats_axes
         widths = tuple(type_of(piece).shape[head.labels[axis] or 0] for piece in pieces)
-        # One norm alone has nothing to share, and its own kernel keeps x on the chip.
         shared = sum(n for piece, n in zip(pieces, widths, strict=True) if self._readers[piece] > 1)
+        is_shared = 0 < sum(widths) <= 2 * shared
         gains = unit.is_training or (unit.norm.frozen and len(pieces) > 1)
-        if not gains or not shared or 2 * shared < sum(widths):
+        if not gains or not (is_shared or self._gains_alone(unit, head.start, pieces)):
             return False
         shape = tuple(widths[0] if a == axis else n for a, n in enumerate(unit.problem.shape))
         problem = unit.problem.replace(source=Concatenation(widths), x_shape=shape)
@@ -65,13 +67,21 @@ class Pieces:
             unit.take_statistics(
                 {name: Operand(tuple(own[name] for own in moments), _joined) for name in STATS}
             )
-        source = Concatenation(widths, is_repeated=True)
+        source = Concatenation(widths, is_repeated=is_shared)
         names = "x", *source.parameters
         unit.operands |= {n: Operand((p,), head.follow) for n, p in zip(names, pieces, strict=True)}
         problem = unit.problem.replace(source=source, x_shape=shape)
         unit.take_source(problem.with_settings(forward_mode=True), "pieces")
         unit.head = None
         return True
+
+    def _gains_alone(self, unit: Unit, joined: Var, pieces: list[Var]) -> bool:
+        """It spares the concatenation and its gradient's slices, but x cannot stay on the chip."""
+        graph, scope = self._context.graph, self._context.scope
+        if not unit.is_training or len(pieces) < 2 or not graph.only_reader(joined):
+            return False
+        size = scope.size_of(joined) * unit.problem.dtype.itemsize
+        return scope.ignores_sizes or (isinstance(size, int) and size >= _LEAST_UNSHARED_BYTES)
 
     def _input_of(self, unit: Unit) -> tuple[Path, list[Var]] | None:
         """The pieces of a batch norm's x, and the path from there to the call."""
@@ -102,9 +112,10 @@ class Pieces:
 def repeat_for_backward(context: Context, unit: Unit) -> None:
     """The layer after the norm gets y again for its weights' gradient.
 
-    Keeping every y would keep each piece as often as it is read.
+    Keeping every y would keep a shared piece as often as it is read.
     """
-    if not isinstance(unit.problem.source, Concatenation):
+    source = unit.problem.source
+    if not isinstance(source, Concatenation) or not source.is_repeated:
         return
     path = matching.downstream(context.graph, unit.y, views.is_reshape)
     node = context.graph.only_reader(path.end)

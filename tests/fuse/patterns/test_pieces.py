@@ -192,11 +192,19 @@ def test_what_the_kernels_cannot_take_is_concatenated(widths, options):
     compare_fused(function, X, parameters, tolerance=1e-4)
 
 
-def test_a_norm_that_shares_nothing_keeps_its_own_kernel():
-    def decoder(x):
-        return layer(jnp.concatenate([x, jnp.sin(x[..., :8])], -1), PARAMETERS[1])[0], x**2
+def decoder(x, shows_input=False):
+    joined = jnp.concatenate([x, jnp.sin(x[..., :8])], -1)
+    return layer(joined, PARAMETERS[1])[0], joined if shows_input else x**2
 
+
+def test_a_norm_that_shares_nothing_reads_in_place_what_the_chip_would_not_hold():
     assert compare_fused(decoder, X, tolerance=1e-4).launches == harness.FUSED
+    large = jax.ShapeDtypeStruct((128, 56, 56, WIDTHS[0]), "float32")
+    assert calls(decoder, large)[0].before == ("pieces",)
+    assert calls(functools.partial(decoder, shows_input=True), large)[0].before == ()
+    with bn.config.override(fuse="always"):
+        outcome = compare_fused(decoder, X, tolerance=1e-4)
+    assert outcome.launches == launches(1, 2) | {"cuda_pieces_forward": 1}
 
 
 def test_the_next_layer_may_be_a_product_beside_a_depthwise_one(monkeypatch):

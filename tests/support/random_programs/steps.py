@@ -505,6 +505,7 @@ JOINS = [
     lambda x, features: [_channels(x, features[-1], features[-1])],
     lambda x, features: [_channels(x, features[-1]).swapaxes(1, 2)],
     lambda x, features: [joined := _channels(x, features[-1]), joined],
+    lambda x, features: [_channels(jnp.sin(x), features[-1])],
     lambda x, features: [_channels(x, _channels(*jnp.split(features[-1], [3], -1)[::-1]))],
     # Near misses.
     lambda x, features: [_channels(x, *jnp.split(features[-1], 2, -1))],
