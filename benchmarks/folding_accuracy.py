@@ -1,4 +1,6 @@
-"""Compares a pretrained ResNet-50's errors with its norms folded and without, against float64.
+"""Compares a pretrained ResNet-50's errors with `fuse` and without, against float64.
+
+Its frozen norms are folded, or in float16 merged with their 1×1 layers.
 
 The model, the photographs and their credits are those of `examples/finetune_resnet.py`.
 
@@ -19,6 +21,9 @@ import jax_cudnn_bn as bn
 from benchmarks.accuracy import error
 from benchmarks.ops.report import table
 from examples import finetune_resnet as example
+
+# The layers' type, and the variables'. Stored in float16, Flax's own gradients are not finite.
+TYPES = [(dtype, "float32") for dtype in ("bfloat16", "float16", "float32")] + [("bfloat16",) * 2]
 
 
 def results(apply: Callable[..., Any], variables: Any, images: np.ndarray) -> dict[str, np.ndarray]:
@@ -42,7 +47,7 @@ def main() -> None:
     arguments = parser.parse_args()
     images, _ = example.crops(np.random.default_rng(0), arguments.batch, arguments.side)
     rows, worst = [], 0.0
-    for dtype, stored in ("bfloat16", "float32"), ("bfloat16", "bfloat16"), ("float32", "float32"):
+    for dtype, stored in TYPES:
         variables = jax.tree.map(functools.partial(jnp.array, dtype=stored), example.pretrained())
         with jax.enable_x64(True):
             wide = jax.tree.map(np.float64, (variables, images))
@@ -50,14 +55,17 @@ def main() -> None:
         apply = example.ResNet(dtype=dtype).apply
         with bn.config.override(fuse="always"):
             _, *later = bn.fuse(apply).report(variables, images).calls
-            if not all("fold" in call.before for call in later):
+            if dtype != "float16" and not all("fold" in call.before for call in later):
                 raise SystemExit("A norm after the first is not folded.")
+            if dtype == "float16" and not any("linear" in call.before for call in later):
+                print("Float16 is left out: its layers are merged only where the kernels run.")
+                continue
             both = [results(function, variables, images) for function in (apply, bn.fuse(apply))]
         pairs = [[error(found[name], exact[name]) for found in both] for name in exact]
         label = f"{dtype}, stored in {stored}"
         rows.append([label, *(f"{stock:.1e} / {folded:.1e}" for stock, folded in pairs)])
-        worst = max(worst, *(folded / stock for stock, folded in pairs))
-    print(table(["Flax / folded", *exact], rows))
+        worst = np.max([worst, *(folded / stock for stock, folded in pairs)])
+    print(table(["Flax / fused", *exact], rows))
     if not worst <= 2:
         raise SystemExit(f"An error is {worst:.1f} times Flax's.")
 
