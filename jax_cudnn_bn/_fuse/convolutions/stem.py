@@ -23,6 +23,7 @@ _MOST_INPUTS = 4
 _PACKET = 8
 _FULL_CHANNELS = 256
 _MOST_NEIGHBOURS = 4
+# Of the result's size. Beyond that, the rearranged image shows in a model's peak memory.
 _MOST_KEPT_SHARE = 1 / 8
 
 

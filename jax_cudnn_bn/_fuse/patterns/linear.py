@@ -65,7 +65,8 @@ def absorb(context: Context, unit: Unit) -> None:
 def _fused_by_xla(context: Context, unit: Unit) -> str | None:
     """What would need a pass of its own, once a frozen norm beside it has become a kernel."""
     graph, y = context.graph, matching.after(context.graph, unit).end
-    if not (unit.norm.copy_dtype or graph.is_output(y) or readers.reaches_memory(context, y)):
+    is_stored = unit.norm.copy_dtype is not None or graph.is_output(y)
+    if not (is_stored or readers.reaches_memory(context, y)):
         return "XLA fuses the norm with what follows"
     for residual in variables(unit.operands.get("residual", Operand(())).sources):
         source = matching.private_source(graph, Path.at(residual))

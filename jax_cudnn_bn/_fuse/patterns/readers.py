@@ -40,8 +40,8 @@ def split_cotangent(context: Context, unit: Unit) -> None:
     """Backward then adds the readers' cotangents, which would otherwise take another kernel."""
     readers = {context.owners.get(node, node) for node in context.graph.readers(unit.y)}
     norm = unit.norm
-    is_left_to_xla = norm.frozen and not unit.problem.source
-    if len(readers) > 1 and norm.has_residual and not is_left_to_xla and norm.copy_dtype is None:
+    sums_in_kernel = not norm.frozen or unit.problem.source
+    if len(readers) > 1 and norm.has_residual and sums_in_kernel and norm.copy_dtype is None:
         unit.twin = Var(unit.y.aval)
         unit.results[unit.twin] = Result("copy", unit.tail.follow)
         unit.set_norm(copy_dtype=norm.dtype)
