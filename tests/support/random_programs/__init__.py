@@ -148,6 +148,10 @@ class Program:
         expected, floor = unfused, 2e-4
         if self.dtype != "float32":
             expected, floor = self.runner(lambda f: f, "float32")(self.x), eps**0.5
+            # Rounding can make a channel constant, where the original's own gradient is NaN.
+            expected = jax.tree.map(
+                lambda wide, own: np.where(np.isfinite(own), wide, np.nan), expected, unfused
+            )
         # Rounding now and then moves a value across a kink, which changes a gradient by far more
         # than itself. The yardstick is what the last bit of x can do to the original.
         errors, noise = _errors(actual, expected), _errors(unfused, expected)
