@@ -46,6 +46,12 @@ class Scope:
             return "none"
         return "seen" if type_of(tensor).size in self.convolved else "likely"
 
+    def is_large(self, tensor: Atom, dtype: Any, least_bytes: int) -> bool:
+        """Whether it meets a size rule, if held in that type. A symbolic size does not."""
+        size = self.size_of(tensor)
+        is_enough = isinstance(size, int) and size * dtype.itemsize >= least_bytes
+        return is_enough or self.ignores_sizes
+
     def size_of(self, tensor: Atom) -> Any:
         """How many of its elements one device really gets."""
         return self.examples * math.prod(own_shape(type_of(tensor).shape, type_of(tensor).sharding))

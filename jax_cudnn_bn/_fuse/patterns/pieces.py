@@ -80,8 +80,7 @@ class Pieces:
         graph, scope = self._context.graph, self._context.scope
         if not unit.is_training or len(pieces) < 2 or not graph.only_reader(joined):
             return False
-        size = scope.size_of(joined) * unit.problem.dtype.itemsize
-        return scope.ignores_sizes or (isinstance(size, int) and size >= _LEAST_UNSHARED_BYTES)
+        return scope.is_large(joined, unit.problem.dtype, _LEAST_UNSHARED_BYTES)
 
     def _input_of(self, unit: Unit) -> tuple[Path, list[Var]] | None:
         """The pieces of a batch norm's x, and the path from there to the call."""

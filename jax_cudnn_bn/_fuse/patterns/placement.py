@@ -15,9 +15,9 @@ _LEAST_BYTES = 8 << 20
 
 
 def describe(context: Context, unit: Unit) -> None:
-    graph, problem, size = context.graph, unit.problem, context.scope.size_of(unit.y)
-    is_large = isinstance(size, int) and size * problem.dtype.itemsize >= _LEAST_BYTES
-    if not (is_large or context.scope.ignores_sizes) or problem.surroundings.reader != "memory":
+    graph, problem = context.graph, unit.problem
+    is_large = context.scope.is_large(unit.y, problem.dtype, _LEAST_BYTES)
+    if not is_large or problem.surroundings.reader != "memory":
         return
     if not unit.is_training or problem.layers or not problem.is_plain or unit.norm.is_per_example:
         return
