@@ -232,6 +232,7 @@ def test_other_transformations(all_backends, exact_products, name):
 @pytest.mark.parametrize(
     ("function", "shape", "reason"),
     [
+        (activated(group_norms.GROUP["channels first"]), (4, 40, 16), "only with channels last"),
         (activated(group_norms.GROUP["channels first"]), X.shape, "only with channels last"),
         (activated(LINEN), (2, 3, 3, 66), "33 channels does not fit"),
         (lambda *args: jnp.tanh(LINEN(*args)), X.shape, "XLA can fuse the norm"),
