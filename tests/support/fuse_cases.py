@@ -55,6 +55,17 @@ def check(function, expected, *args, tolerance=2e-5):
     assert_same(actual, wanted, tolerance)
 
 
+def step_that_keeps_no_more_than_x(function):
+    """The fused function and its pullback. Tracing it fails if backward keeps a larger array."""
+
+    def step(x, parameters, dy):
+        y, pullback = jax.vjp(bn.fuse(function), x, parameters)
+        assert max(leaf.size for leaf in jax.tree.leaves(pullback)) == x.size
+        return y, pullback(dy)
+
+    return step
+
+
 def count_fused(function, *args):
     """How many batch norms are calls of ours in the function's program."""
     return len(traced_calls(function, *args))

@@ -18,6 +18,7 @@ from tests.support.comparison import (
     widened,
     with_gradients,
 )
+from tests.support.fuse_cases import step_that_keeps_no_more_than_x
 from tests.support.gpu_compiler import Program
 from tests.support.layer_cases import normal, perturbed
 from tests.support.transformations import TRANSFORMATIONS
@@ -164,13 +165,7 @@ def test_the_size_rule_counts_the_examples_of_a_vmap_outside():
 def test_the_layers_result_is_neither_written_nor_kept():
     x, parameters = large()
     dy = x.update(shape=(len(x), 256))
-
-    def step(x, parameters, dy):
-        y, pullback = jax.vjp(bn.fuse(unit), x, parameters)
-        assert max(leaf.size for leaf in jax.tree.leaves(pullback)) == x.size
-        return y, pullback(dy)
-
-    program = Program(step, x, parameters, dy)
+    program = Program(step_that_keeps_no_more_than_x(unit), x, parameters, dy)
     assert (program.launches, program.others(x.size)) == (harness.FROZEN_LINEAR, {})
 
 

@@ -22,6 +22,7 @@ from tests.support.comparison import (
     widened,
     with_gradients,
 )
+from tests.support.fuse_cases import step_that_keeps_no_more_than_x
 from tests.support.gpu_compiler import Program
 from tests.support.layer_cases import normal, perturbed
 from tests.support.transformations import TRANSFORMATIONS
@@ -177,13 +178,7 @@ def test_the_report_says_why_a_layer_stays(function, args, settings, reason):
 def test_the_layers_result_is_neither_written_nor_kept():
     x, weights = large()
     dy = jax.ShapeDtypeStruct((x.shape[0], 256), BF16)
-
-    def step(x, weights, dy):
-        y, pullback = jax.vjp(bn.fuse(layer_and_norm), x, weights)
-        assert max(leaf.size for leaf in jax.tree.leaves(pullback)) == x.size
-        return y, pullback(dy)
-
-    program = Program(step, x, weights, dy)
+    program = Program(step_that_keeps_no_more_than_x(layer_and_norm), x, weights, dy)
     assert (program.launches, program.others(weights.size)) == (harness.LINEAR, {})
 
 
@@ -193,13 +188,7 @@ def test_where_the_kernels_are_slower_backward_repeats_a_widening_layer(kernels)
     weights = large(256, 1024)[1]
     (call,) = bn.fuse(layer_and_norm).report(x, weights).calls
     assert call.before == () and "again backward to save memory" in call.notes[0]
-
-    def step(x, weights, dy):
-        y, pullback = jax.vjp(bn.fuse(layer_and_norm), x, weights)
-        assert max(leaf.size for leaf in jax.tree.leaves(pullback)) == x.size
-        return y, pullback(dy)
-
-    program = Program(step, x, weights, dy)
+    program = Program(step_that_keeps_no_more_than_x(layer_and_norm), x, weights, dy)
     assert (program.launches, program.others(dy.size)) == (harness.FUSED, {"custom-call": 2})
 
 
