@@ -2,7 +2,7 @@
 
 These are the measurements behind the rules for when each pays, which are lifted here.
 
-    python -m benchmarks.layers linear stem fold
+    python -m benchmarks.layers linear projection stem fold
 """
 
 import argparse
@@ -33,6 +33,7 @@ class Layer:
     batch: int = 128
     kind: str = "convolution"
     phase: str = "training"
+    follows_norm: bool = False
 
     def __str__(self) -> str:
         return (
@@ -55,6 +56,25 @@ LINEAR = [
     Layer(56, 256, 512, stride=2),
     Layer(56, 64, 128, stride=2),
     *(Layer(28, 32, 192, batch=batch) for batch in (8, 32)),
+]
+FLOAT32_LINEAR = [
+    dataclasses.replace(LINEAR[i], dtype="float32") for i in (0, 1, 3, 5, 6, 7, 14, 20)
+]
+PROJECTIONS = [
+    Layer(*sizes, dtype=dtype, batch=batch, follows_norm=True)
+    for *sizes, dtype, batch in [
+        (112, 32, 16, "bfloat16", 128),
+        (56, 144, 24, "bfloat16", 128),
+        (56, 144, 24, "float32", 128),
+        (56, 256, 64, "bfloat16", 128),
+        (56, 64, 64, "float32", 128),
+        (28, 128, 128, "bfloat16", 128),
+        (28, 512, 128, "bfloat16", 128),
+        (14, 576, 96, "bfloat16", 128),
+        (14, 576, 96, "bfloat16", 32),
+        (28, 192, 32, "bfloat16", 16),
+        (7, 1024, 128, "bfloat16", 32),
+    ]
 ]
 FROZEN_LINEAR = [
     dataclasses.replace(layer, dtype="float16", phase=phase)
@@ -84,7 +104,8 @@ FOLDED = [
     Layer(14, 512, 2048, kind="dense"),
 ]
 SUITES = {
-    "linear": LINEAR + FROZEN_LINEAR,
+    "linear": LINEAR + FLOAT32_LINEAR + FROZEN_LINEAR,
+    "projection": PROJECTIONS,
     "stem": STEMS,
     "fold": [dataclasses.replace(f, phase=p) for f in FOLDED for p in ("inference", "finetuning")],
 }
@@ -128,7 +149,12 @@ def operands(layer: Layer) -> dict[str, jax.Array]:
 def step(layer: Layer, disable: tuple[str, ...], arrays: dict[str, jax.Array]) -> Any:
     def unit(moving: dict[str, jax.Array]) -> jax.Array:
         given = arrays | moving
-        z, scale = product(layer, given["x"], given["weights"].astype(layer.dtype)), given["scale"]
+        x = (
+            bn.batch_norm_training(given["x"], activation="relu")[0]
+            if layer.follows_norm
+            else given["x"]
+        )
+        z, scale = product(layer, x, given["weights"].astype(layer.dtype)), given["scale"]
         options = {"residual": given.get("residual"), "activation": layer.activation}
         if layer.phase == "training":
             return bn.batch_norm_training(z, scale, **options)[0]

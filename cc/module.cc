@@ -13,6 +13,8 @@
 #include "ffi/depthwise_handlers.h"
 #include "ffi/linear_handlers.h"
 #include "ffi/pool_handlers.h"
+#include "ffi/projection_handlers.h"
+#include "ffi/stem_handlers.h"
 #include "ffi/streaming_handlers.h"
 #include "ffi/target.h"
 
@@ -35,7 +37,8 @@ nb::dict Targets() {
   nb::dict targets;
   for (const auto& table :
        {bn::ffi::CudaHandlers(), bn::ffi::LinearHandlers(), bn::ffi::PoolHandlers(),
-        bn::ffi::DepthwiseHandlers(), bn::ffi::StreamingHandlers(), bn::ffi::CudnnHandlers()}) {
+        bn::ffi::DepthwiseHandlers(), bn::ffi::StreamingHandlers(), bn::ffi::ProjectionHandlers(),
+        bn::ffi::StemHandlers(), bn::ffi::CudnnHandlers()}) {
     for (const bn::ffi::Target& target : table) {
       targets[target.name] = Stages(target.execute, target.initialize);
       if (!target.uncaptured) continue;

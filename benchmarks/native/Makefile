@@ -10,8 +10,10 @@ LINEAR_PROGRAMS := $(addprefix $(BUILD)/,linear_sweep linear_variants)
 POOL_PROGRAMS := $(BUILD)/pool_variants
 DEPTHWISE_PROGRAMS := $(addprefix $(BUILD)/,depthwise_sweep depthwise_variants)
 STREAMING_PROGRAMS := $(BUILD)/streaming_variants
+PROJECTION_PROGRAMS := $(addprefix $(BUILD)/,projection_sweep projection_variants)
+STEM_PROGRAMS := $(BUILD)/stem_variants
 PROGRAMS := $(NORM_PROGRAMS) $(LINEAR_PROGRAMS) $(POOL_PROGRAMS) $(DEPTHWISE_PROGRAMS) \
-  $(STREAMING_PROGRAMS)
+  $(STREAMING_PROGRAMS) $(PROJECTION_PROGRAMS) $(STEM_PROGRAMS)
 VARIANTS := $(filter %variants,$(PROGRAMS))
 
 .PHONY: all check
@@ -37,6 +39,8 @@ $(LINEAR_PROGRAMS): $(call objects,common linear)
 $(POOL_PROGRAMS): $(call objects,common pool)
 $(DEPTHWISE_PROGRAMS): $(call objects,common depthwise)
 $(STREAMING_PROGRAMS): $(call objects,common streaming)
+$(PROJECTION_PROGRAMS): $(call objects,common projection)
+$(STEM_PROGRAMS): $(call objects,common stem)
 $(PROGRAMS): $(BUILD)/%: $(BUILD)/%.cu.o
 	$(NVCC) $^ -o $@
 

@@ -64,7 +64,6 @@ __global__ void Compare(const void* got, const void* want, int64_t elements, dou
 
 inline constexpr int kThreads = 256;
 inline int BlocksFor(int64_t items) { return std::min<int64_t>(items / kThreads + 1, 1024); }
-inline int BytesOf(DataType type) { return type == DataType::kFloat32 ? 4 : 2; }
 
 inline constexpr const char* kActivationNames[] = {"none",       "relu", "relu6",      "silu",
                                                    "leaky_relu", "elu",  "hard_swish", "gelu",

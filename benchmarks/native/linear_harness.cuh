@@ -24,7 +24,8 @@ class LinearInstance {
       return pool_.Tensor(problem.type, problem.rows * problem.channels, is_float);
     };
     const auto weights = [&] {
-      return pool_.Random(problem.type, 2 * problem.inputs * problem.channels, -0.2f, 0.2f);
+      return pool_.Random(problem.type, BytesOf(problem.type) * problem.inputs * problem.channels,
+                          -0.2f, 0.2f);
     };
     const auto vector = [&](float typical = 1) { return pool_.Floats(problem.channels, typical); };
     linear::Buffers& b = buffers_;
@@ -45,7 +46,8 @@ class LinearInstance {
       b.residual = c.cotangents && activates && !gated ? wide(problem.wide.residual) : nullptr;
       b.second_dy = c.cotangents == 2 && !b.residual ? wide() : nullptr;
       b.dz = c.cotangents ? wide(problem.wide.residual) : nullptr;
-      b.direct = problem.inputs <= 64 && problem.channels <= 256 ? narrow() : nullptr;
+      const bool is_half = BytesOf(problem.type) == 2;
+      b.direct = is_half && problem.inputs <= 64 && problem.channels <= 256 ? narrow() : nullptr;
       b.scaled = !b.direct && !b.dz && activates ? wide() : nullptr;
     } else if (c.pass == Pass::kCorrect) {
       b.direct = narrow();
@@ -75,6 +77,15 @@ class LinearInstance {
       return a.Matches(b, a.type == DataType::kFloat32 ? 1e-4 : 1e-3);
     };
     return std::equal(results.begin(), results.end(), expected.begin(), matches);
+  }
+
+  // The same for a y that takes the place of its residual, which is lost.
+  bool ReproducesInPlace(const LinearInstance& reference, const linear::Plan& plan) const {
+    linear::Buffers buffers = buffers_;
+    Array y = Results()[0];
+    y.data = buffers.y = const_cast<void*>(buffers.residual);
+    linear::Enqueue(case_.pass, case_.problem, buffers, workspace_, plan, nullptr);
+    return y.Matches(reference.Results()[0], 1e-4);
   }
 
  private:

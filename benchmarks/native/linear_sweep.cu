@@ -1,6 +1,6 @@
 // Times the candidate plans of the linear kernels: the data behind their cost model.
 //
-// A line of standard input is: rows inputs channels activation cotangents pass, in bfloat16. Six
+// A line of standard input is: rows inputs channels activation cotangents pass element_bytes. Six
 // more numbers name one geometry to run once, for a profiler. Prints CSV, and fails if a plan
 // changes the result.
 #include <cstdio>
@@ -48,21 +48,22 @@ int main() {
   bool all_right = true;
   for (std::string line; std::getline(std::cin, line);) {
     int64_t rows;
-    int inputs, channels, activation, cotangents, pass;
+    int inputs, channels, activation, cotangents, pass, bytes;
     linear::Geometry g;
     const int numbers =
-        std::sscanf(line.c_str(), "%ld %d %d %d %d %d %d %d %d %d %d %d", &rows, &inputs, &channels,
-                    &activation, &cotangents, &pass, &g.column_warps, &g.row_warps, &g.bands,
-                    &g.warps, &g.stages, &g.resident);
-    if (numbers != 6 && numbers != 12) {
-      std::fprintf(stderr, "expected six or twelve numbers, got: %s\n", line.c_str());
+        std::sscanf(line.c_str(), "%ld %d %d %d %d %d %d %d %d %d %d %d %d", &rows, &inputs,
+                    &channels, &activation, &cotangents, &pass, &bytes, &g.column_warps,
+                    &g.row_warps, &g.bands, &g.warps, &g.stages, &g.resident);
+    if (numbers != 7 && numbers != 13) {
+      std::fprintf(stderr, "expected seven or thirteen numbers, got: %s\n", line.c_str());
       return 2;
     }
     const LinearCase c{
-        {rows, inputs, channels, DataType::kBFloat16, ActivationAt(activation), 1e-5f},
+        {rows, inputs, channels, bytes == 4 ? DataType::kFloat32 : DataType::kBFloat16,
+         ActivationAt(activation), 1e-5f},
         linear::Pass(pass),
         cotangents};
-    if (numbers == 6) {
+    if (numbers == 7) {
       all_right &= Sweep(line, c, stream);
     } else {
       const LinearInstance instance(c);

@@ -12,7 +12,7 @@ int main() {
   DeviceLimits device = CurrentDevice();
   device.multiprocessors = 2;
   int turn = 0, launches = 0, faults = 0;
-  for (const DataType type : {DataType::kFloat16, DataType::kBFloat16}) {
+  for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
     for (const auto& [rows, inputs, channels] : kShapes) {
       ++turn;
       const bool wide = type == DataType::kBFloat16 && turn % 2 == 0;
@@ -30,6 +30,9 @@ int main() {
         const auto plans = linear::CandidatePlans(reference.work(), device);
         for (int i = 1; i <= kPlansEach; ++i, ++launches) {
           faults += !instance.Reproduces(reference, plans[(plans.size() - 1) * i / kPlansEach]);
+        }
+        if (c.pass == linear::Pass::kNormalise && c.cotangents) {
+          faults += !instance.ReproducesInPlace(reference, plans[0]);
         }
       }
     }

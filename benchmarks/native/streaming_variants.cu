@@ -11,8 +11,8 @@ using namespace bn::harness;
 namespace {
 
 // Each piece is twice as wide as the last, until the channels run out.
-streaming::Pieces PiecesOf(const streaming::Problem& problem, Pool& memory) {
-  streaming::Pieces pieces{};
+Pieces PiecesOf(const streaming::Problem& problem, Pool& memory) {
+  Pieces pieces{};
   for (int left = problem.channels; left > 0; left -= pieces.channels[pieces.count++]) {
     const int channels = pieces.channels[pieces.count] = std::min(8 << pieces.count, left);
     const int64_t elements = problem.groups * problem.rows * channels;
@@ -36,7 +36,7 @@ Array GradientOf(const streaming::Problem& problem, bool in_pieces, Pool& memory
   const Array dscale{b.dscale, DataType::kFloat32, entries};
   dscale.Poison();
   if (in_pieces) {
-    const streaming::Pieces pieces = PiecesOf(problem, memory);
+    const Pieces pieces = PiecesOf(problem, memory);
     streaming::ForwardOnPieces(problem, pieces, b, nullptr);
     streaming::BackwardOnPieces(problem, pieces, b, nullptr);
   } else {

@@ -19,7 +19,6 @@ cuda::Shape ShapeOfProduct(AnyBuffer x, xla::ffi::RemainingArgs operands) {
   if (!weights.has_value()) Reject("the operand weights is missing");
   CheckRank("x", x, 2);
   CheckRank("weights", *weights, 2);
-  if (x.element_type() == DataType::F32) Reject("x must be float16 or bfloat16, got F32");
   const int64_t inputs = x.dimensions()[1];
   const int64_t channels = weights->dimensions()[1];
   if (x.element_count() == 0 || channels == 0) Reject("x and the weights must not be empty");
@@ -93,6 +92,36 @@ float* CudaCall::Floats(Side side, std::string_view name, int64_t count) {
 cuda::Workspace CudaCall::Workspace() {
   const AnyBuffer workspace = Next(kResult, "workspace");
   return {workspace.untyped_data(), static_cast<int64_t>(workspace.size_bytes())};
+}
+
+void* CudaCall::WithChannels(Side side, std::string_view name, int64_t channels) {
+  return CheckedData(name, Next(side, name), x_type(), {shape_.groups, shape_.outer, channels, 1});
+}
+
+int CudaCall::TakePieces(int64_t count, int64_t most_channels, cuda::Pieces& pieces) {
+  if (count < 1 || count > cuda::kMostPieces) {
+    Reject("x must have 1 to ", cuda::kMostPieces, " pieces, got ", count);
+  }
+  int channels = 0;
+  for (pieces.count = 0; pieces.count < count; ++pieces.count) {
+    const AnyBuffer piece = pieces.count ? Next(kOperand, "a piece of x") : x_;
+    CheckRank("a piece of x", piece, 4);
+    const int64_t own = piece.dimensions()[2];
+    if (piece.dimensions()[3] != 1 || own % 8 != 0 || own == 0) {
+      Reject("the channels must be last, and a multiple of 8");
+    }
+    if (channels + own > most_channels) Reject("x has too many groups and channels");
+    pieces.x[pieces.count] =
+        CheckedData("a piece of x", piece, x_type(), {shape_.groups, shape_.outer, own, 1});
+    channels += pieces.channels[pieces.count] = static_cast<int>(own);
+  }
+  return channels;
+}
+
+void CudaCall::TakeGradientsOf(cuda::Pieces& pieces) {
+  for (int i = 0; i < pieces.count; ++i) {
+    pieces.dx[i] = WithChannels(kResult, "a piece of dx", pieces.channels[i]);
+  }
 }
 
 void* CudaCall::OptionalActivations(Side side, std::string_view name, bool* wide) {

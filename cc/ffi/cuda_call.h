@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "cuda/common/pieces.h"
 #include "cuda/planner/problem.h"
 #include "ffi/buffers.h"
 
@@ -36,6 +37,12 @@ class CudaCall {
   void* Weights(Side side, std::string_view name, bool wide = false);
   float* Floats(Side side, std::string_view name, int64_t count);
   cuda::Workspace Workspace();
+
+  // Like x, which has its channels last, but for their number.
+  void* WithChannels(Side side, std::string_view name, int64_t channels);
+  // x and the next operands, `count` in all. Returns how many channels they have together.
+  int TakePieces(int64_t count, int64_t most_channels, cuda::Pieces& pieces);
+  void TakeGradientsOf(cuda::Pieces& pieces);
 
   // Whether the call lists this as its next optional buffer, or group of them.
   bool TakeOptional(std::string_view name);

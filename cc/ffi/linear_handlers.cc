@@ -57,6 +57,9 @@ void GradientSums(linear::Problem problem, CudaCall& call, linear::Buffers buffe
   buffers.dy = call.Activations(kOperand, "dy", &problem.wide.y);
   TakeOtherCotangents(call, problem.wide, buffers);
   buffers.direct = call.OptionalInputs(kResult, "direct");
+  if (buffers.direct && problem.type == cuda::DataType::kFloat32) {
+    Reject("only a half-precision call has the result direct");
+  }
   if (!buffers.direct) buffers.scaled = call.OptionalActivations(kResult, "scaled");
   buffers.dscale = call.PerChannel(kResult, "dscale");
   buffers.dbias = call.PerChannel(kResult, "dbias");

@@ -13,7 +13,7 @@
 //                     -> dx, dweights, workspace
 //
 // The last one needs its `direct`. In its version 2, `dweights` is float32. y may lie on the
-// residual, and dx on `direct`.
+// residual, and dx on `direct`. With a float32 x, `direct` is never a result.
 #pragma once
 
 #include <vector>

@@ -32,12 +32,6 @@ void TakeForBackward(CudaCall& call, streaming::Buffers& buffers) {
   buffers.dbias = call.PerChannel(kResult, "dbias");
 }
 
-void CheckChannels(AnyBuffer::Dimensions x, int64_t channels) {
-  if (x[3] != 1 || x[2] % 8 != 0) Reject("the channels must be last, and a multiple of 8");
-  if (x[0] * channels > streaming::kMostVectorElements)
-    Reject("x has too many groups and channels");
-}
-
 template <auto kTake, auto kRun>
 xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
                         xla::ffi::RemainingRets results, float epsilon, std::string_view activation,
@@ -45,7 +39,8 @@ xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
   return Guarded("streaming kernel", [&] {
     CudaCall call(operands, results, optional, CudaCall::kVersion2);
     const auto x = call.x_dimensions();
-    CheckChannels(x, x[2]);
+    if (x[3] != 1 || x[2] % 8 != 0) Reject("the channels must be last, and a multiple of 8");
+    if (x[0] * x[2] > streaming::kMostVectorElements) Reject("x has too many groups and channels");
     streaming::Buffers buffers{call.x()};
     buffers.scale = call.PerChannel(kOperand, "scale");
     buffers.bias = call.PerChannel(kOperand, "bias");
@@ -61,23 +56,6 @@ xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
   });
 }
 
-// Takes the operands that x is, and returns how many channels they have together.
-int TakePieces(CudaCall& call, streaming::Pieces& pieces) {
-  const auto first = call.x_dimensions();
-  CheckChannels(first, first[2]);
-  int channels = pieces.channels[0] = static_cast<int>(first[2]);
-  pieces.x[0] = call.x();
-  for (int i = 1; i < pieces.count; ++i) {
-    const AnyBuffer piece = call.Next(kOperand, "a piece of x");
-    CheckRank("a piece of x", piece, 4);
-    const int64_t own = piece.dimensions()[2];
-    pieces.x[i] = CheckedData("a piece of x", piece, call.x_type(), {first[0], first[1], own, 1});
-    CheckChannels(piece.dimensions(), channels + own);
-    channels += pieces.channels[i] = static_cast<int>(own);
-  }
-  return channels;
-}
-
 template <bool kIsForward>
 xla::ffi::Error ExecuteOnPieces(void* stream, xla::ffi::RemainingArgs operands,
                                 xla::ffi::RemainingRets results, float epsilon,
@@ -85,15 +63,11 @@ xla::ffi::Error ExecuteOnPieces(void* stream, xla::ffi::RemainingArgs operands,
                                 float parameter) {
   return Guarded("streaming kernel", [&] {
     CudaCall call(operands, results, optional, CudaCall::kVersion2);
-    streaming::Pieces pieces{static_cast<int>(operands.size()) - (kIsForward ? 4 : 5)};
-    if (pieces.count < 1 || pieces.count > streaming::kMostPieces) {
-      Reject("x must have 1 to ", streaming::kMostPieces, " pieces, got ", pieces.count);
-    }
     const auto x = call.x_dimensions();
-    const int channels = TakePieces(call, pieces);
-    const auto tensor = [&](CudaCall::Side side, std::string_view name, int own) {
-      return CheckedData(name, call.Next(side, name), call.x_type(), {x[0], x[1], own, 1});
-    };
+    cuda::Pieces pieces{};
+    const int channels =
+        call.TakePieces(static_cast<int64_t>(operands.size()) - (kIsForward ? 4 : 5),
+                        streaming::kMostVectorElements / x[0], pieces);
     const int64_t entries = x[0] * channels;
     streaming::Buffers buffers{};
     buffers.scale = call.Floats(kOperand, "scale", entries);
@@ -101,12 +75,10 @@ xla::ffi::Error ExecuteOnPieces(void* stream, xla::ffi::RemainingArgs operands,
     buffers.mean = call.Floats(kOperand, "mean", entries);
     buffers.var = call.Floats(kOperand, "var", entries);
     if (kIsForward) {
-      buffers.y = tensor(kResult, "y", channels);
+      buffers.y = call.WithChannels(kResult, "y", channels);
     } else {
-      buffers.dy = tensor(kOperand, "dy", channels);
-      for (int i = 0; i < pieces.count; ++i) {
-        pieces.dx[i] = tensor(kResult, "a piece of dx", pieces.channels[i]);
-      }
+      buffers.dy = call.WithChannels(kOperand, "dy", channels);
+      call.TakeGradientsOf(pieces);
       buffers.dscale = call.Floats(kResult, "dscale", entries);
       buffers.dbias = call.Floats(kResult, "dbias", entries);
       buffers.workspace = call.Workspace();

@@ -21,6 +21,7 @@ from jax_cudnn_bn._kernels.family import Site, Target
 from jax_cudnn_bn._kernels.route import Apart, Step, UnsupportedError
 from jax_cudnn_bn._ops.call import Kind, Stage
 from jax_cudnn_bn._ops.problem import Problem
+from jax_cudnn_bn._ops.stem import Stem
 from jax_cudnn_bn._running import preview
 
 # A report should point at the user's call, not at this package's insides.
@@ -131,9 +132,11 @@ class Finding:
             side = "after" if apart.problem.layer and apart not in carried else "before"
             notes.insert(0, f"the {layer.noun} {side} it runs apart{again}: {apart.reason}")
             before = before if apart.problem.layer else self.entry.before[self.source_names :]
-        if set(before) & set(nvidia.NAMES) and target.platform != "cuda":
+        has_stem = any(isinstance(step.problem.layer, Stem) for step in found)
+        forms = set(before) & set(nvidia.NAMES) - ({"stem"} if has_stem else set())
+        if forms and target.platform != "cuda":
             notes.insert(0, "the convolution before it is rewritten only on NVIDIA GPUs")
-            before = tuple(name for name in before if name not in nvidia.NAMES)
+            before = tuple(name for name in before if name not in forms)
         notes = [*self.entry.notes, *notes]
         return dataclasses.replace(
             self.entry, before=before, passes=passes, notes=tuple(dict.fromkeys(notes))

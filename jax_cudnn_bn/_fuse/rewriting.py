@@ -40,6 +40,7 @@ from jax_cudnn_bn._fuse.patterns import (
     maximum,
     pieces,
     placement,
+    projection,
     readers,
     updates,
     vectors,
@@ -78,7 +79,16 @@ _BY_READERS: Patterns = (
 _CONCATENATION: Patterns = (("concatenation", concatenation.repeat_for_backward),)
 _LAST: Patterns = (("concatenation", pieces.repeat_for_backward),)
 _LISTED = (name for name, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS, *_LAST))
-_UNLISTED = ("depthwise", "squeeze", "pieces", "product", "fold", "vectors", "updates")
+_UNLISTED = (
+    "depthwise",
+    "squeeze",
+    "pieces",
+    "projection",
+    "product",
+    "fold",
+    "vectors",
+    "updates",
+)
 NAMES = tuple(dict.fromkeys(["stock", "group norm", *_LISTED, *_UNLISTED]))
 
 _NORMS = tuple(stages.PAIRS)
@@ -171,12 +181,19 @@ def _match(context: Context) -> dict[Node, Unit]:
     """The unit that each norm's node has grown into, in the order of the program."""
     found = {node: unit for node in context.graph.nodes if (unit := unit_at(node))}
     layers, shared = depthwise.Layers(context), pieces.Pieces(context, found.values())
+    projections = projection.Projections(context, shared, found.values())
     # Backwards, so that of two norms that meet in an add, the later takes it: the other's result
-    # is ready by then.
-    units = {node: _grown(context, layers, shared, found[node]) for node in reversed(found)}
+    # is ready by then. But one that reads pieces gains more from its layer than folding would.
+    first = (node for node, unit in found.items() if unit.is_left_to_xla and shared.joins(unit))
+    units = {
+        node: _grown(context, layers, shared, projections, found[node])
+        for node in dict.fromkeys([*first, *reversed(found)])
+    }
     context.owners |= units
     units = {node: units[node] for node in found}
     for node, unit in units.items():
+        if "projection" in unit.absorbed:
+            continue
         if not unit.is_left_to_xla:
             _apply((*_OUTPUT_CAST, *_BY_READERS), context, unit)
             if reason := deciding.objection(unit):
@@ -186,12 +203,14 @@ def _match(context: Context) -> dict[Node, Unit]:
                 continue
             if not shared.absorb(unit):
                 _apply(_CONCATENATION, context, unit)
-            layers.claim(unit)
+            if not layers.claim(unit):
+                projections.load(unit)
             if unit.reason is None and not (unit.norm.activation or unit.problem.layer):
                 unit.reason = obstacles.describe(context, unit)
         elif "fold" in unit.before and context.allows("max pool"):
             max_pool.keep_positions(context, unit)
     layers.absorb(units)
+    projections.absorb(units.values())
     pointwise.absorb(context, units)
     context.owners |= {node: unit for unit in units.values() for node in unit.taken}
     for unit in units.values():
@@ -203,7 +222,13 @@ def _match(context: Context) -> dict[Node, Unit]:
     return units
 
 
-def _grown(context: Context, layers: depthwise.Layers, shared: pieces.Pieces, found: Unit) -> Unit:
+def _grown(
+    context: Context,
+    layers: depthwise.Layers,
+    shared: pieces.Pieces,
+    projections: projection.Projections,
+    found: Unit,
+) -> Unit:
     unit = found.copy()
     # An earlier `fuse` may have given it a layer, which these would step over.
     _apply(() if unit.problem.layers else _ELEMENTWISE, context, unit)
@@ -214,7 +239,9 @@ def _grown(context: Context, layers: depthwise.Layers, shared: pieces.Pieces, fo
         _apply(_OUTPUT_CAST, context, unit)
         if layers.claim(unit):
             _apply(_LAYERS, context, unit)
-        elif not shared.absorb(unit):
+        elif projected := projections.load_pieces(unit):
+            unit = projected
+        elif not (shared.absorb(unit) or projections.finish(unit)):
             unit = _folded(context, unit, found)
     context.settle(unit)
     return unit
@@ -231,7 +258,11 @@ def _folded(context: Context, unit: Unit, found: Unit) -> Unit:
         # XLA fuses the norm as it is.
         before = [name for name in unit.before if name in nvidia.NAMES]
         unit = dataclasses.replace(
-            found.copy(), beside=unit.beside, notes=unit.notes, before=before
+            found.copy(),
+            beside=unit.beside,
+            notes=unit.notes,
+            before=before,
+            carriers=unit.carriers,
         )
     unit.reason = refusal and f"it is inference, and {refusal}"
     return unit

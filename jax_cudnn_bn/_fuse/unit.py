@@ -183,7 +183,8 @@ class Unit:
         """A training norm is left to apply those that other calls find."""
         self.primitive, self.run = stages.inference, _by_given_statistics
         self.operands |= given
-        self.set_norm(replicas=Replicas())
+        if not self.problem.measures:  # Or they still say what y's moments span.
+            self.set_norm(replicas=Replicas())
 
     def return_like_y(self) -> None:
         """The kernels do best on x and y of one type, so a cast down from it stays outside."""

@@ -59,6 +59,15 @@ def has_whole_rows(problem: Problem) -> bool:
     return problem.dims.inner == 1 and problem.dims.channels % LANES == 0
 
 
+def obstacle_to_multiplying(dtype: np.dtype, precision: lax.Precision) -> str | None:
+    """The tensor cores multiply half precision exactly, and add in float32."""
+    if dtype not in (*HALF, jnp.float32):
+        return f"the kernels take float16, bfloat16 and float32, not {dtype}"
+    if dtype == jnp.float32 and precision == lax.Precision.HIGHEST:
+        return "the kernels multiply float32 as TF32, which its precision forbids"
+    return None
+
+
 def with_branch_words(problem: Problem, arrays: Arrays) -> Arrays:
     """Adds each row's factor as bits. Those of minus zero stand for a row that is not kept."""
     if problem.branch_shape is None:

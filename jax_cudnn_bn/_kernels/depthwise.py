@@ -13,10 +13,11 @@ from jax import lax
 from jax_cudnn_bn._kernels import cuda
 from jax_cudnn_bn._kernels.custom_call import call_by_name
 from jax_cudnn_bn._kernels.family import SPLIT_STAGES, Site
-from jax_cudnn_bn._kernels.norm import NormKernels
+from jax_cudnn_bn._kernels.norm import NormKernels, corrected
 from jax_cudnn_bn._ops import operands
 from jax_cudnn_bn._ops.call import SPLIT, Stage
-from jax_cudnn_bn._ops.depthwise import Depthwise, Window
+from jax_cudnn_bn._ops.convolution import Window
+from jax_cudnn_bn._ops.depthwise import Depthwise
 from jax_cudnn_bn._ops.operands import SUMS, Y_STATS, Arrays, only
 from jax_cudnn_bn._ops.problem import Problem
 
@@ -56,10 +57,8 @@ class DepthwiseKernels(cuda.CudaFamily):
         return 4 * floats * max(channels, blocks * min(channels, _SLICE))
 
     def run(self, stage: Stage, problem: Problem, arrays: Arrays) -> Arrays:
-        if stage == "input_gradient":  # With this scale, the direct term passes through.
-            scale = jnp.sqrt(arrays["var"] + problem.norm.epsilon)
-            given = arrays | {"dy": arrays["dx"], "scale": scale}
-            return NormKernels().run(stage, problem.bare(problem.dtype), given)
+        if stage == "input_gradient":
+            return corrected(problem, arrays)
         norm = ("scale", "bias", "mean", "var") * _normalises(problem)
         given = only(arrays, "x", "taps", *norm, "gain", "shift")
         if "centre" in arrays:

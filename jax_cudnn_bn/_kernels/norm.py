@@ -138,6 +138,12 @@ class NormKernels(cuda.CudaFamily):
         return call_by_name(target, given, types, buffer_shape, scratch, **attributes)
 
 
+def corrected(problem: Problem, arrays: Arrays) -> Arrays:
+    """`input_gradient` behind a layer, whose `gradient_sums` has left the direct term as dx."""
+    passing = {"dy": arrays["dx"], "scale": jnp.sqrt(arrays["var"] + problem.norm.epsilon)}
+    return NormKernels().run("input_gradient", problem.bare(problem.dtype), arrays | passing)
+
+
 def obstacle_to_merging(problem: Problem) -> str | None:
     """Why no fused stage can merge a group norm's channels."""
     merged = problem.norm.merged_channels

@@ -20,11 +20,7 @@ class PieceKernels(StreamingKernels):
     source, layer = Concatenation, type(None)  # type: ignore[assignment]
 
     def refusal(self, stage: Stage, problem: Problem, site: Site) -> str | None:
-        assert isinstance(problem.source, Concatenation)
-        widths = problem.source.widths
-        if len(widths) > MOST_PIECES or any(not n or n % cuda.LANES for n in widths):
-            return f"the kernels take up to {MOST_PIECES} pieces, each a multiple of 8 channels"
-        return super().refusal(stage, problem, site)
+        return unfit_widths(problem) or super().refusal(stage, problem, site)
 
     def objection(self, stage: Stage, problem: Problem, site: Site) -> str | None:
         return UNKNOWN_READER if problem.surroundings.reader == "unknown" else None
@@ -48,3 +44,11 @@ class PieceKernels(StreamingKernels):
         return call_by_name(
             f"cuda_pieces_{target}_v1", given, types, buffer_shape, scratch, **attributes
         )
+
+
+def unfit_widths(problem: Problem) -> str | None:
+    assert isinstance(problem.source, Concatenation)
+    widths = problem.source.widths
+    if len(widths) > MOST_PIECES or any(not n or n % cuda.LANES for n in widths):
+        return f"the kernels take up to {MOST_PIECES} pieces, each a multiple of 8 channels"
+    return None

@@ -23,7 +23,7 @@ from jax_cudnn_bn._ops.pointwise import Pointwise
 from jax_cudnn_bn._ops.problem import Problem
 
 # What fits the shared memory of every supported card: at all, and with all channels in one block.
-MOST_INPUTS = 256
+MOST_ROW_BYTES = 512
 _MOST_FOR_ONE_BLOCK = {"inputs": 64, "channels": 256, "elements": 160 * 256}
 # Each block leaves partial sums in the workspace. A smaller one would only mean fewer blocks.
 _BLOCKS = 320
@@ -45,17 +45,17 @@ class PointwiseKernels(cuda.CudaFamily):
         inputs, channels = _widths(problem)
         if problem.settings.kernel_layout == "NCHW":
             return "the linear kernels run channels last, and kernel_layout is 'NCHW'"
-        if problem.dtype not in cuda.HALF:
-            return f"the linear kernels take float16 and bfloat16, not {problem.dtype}"
+        if reason := cuda.obstacle_to_multiplying(problem.dtype, _layer(problem).precision):
+            return reason
         if not all(isinstance(n, int) and n % cuda.LANES == 0 for n in (inputs, channels)):
             return f"its widths, {inputs} and {channels}, are not multiples of 8"
-        if inputs > MOST_INPUTS:
-            return f"it has more than {MOST_INPUTS} inputs"
+        if inputs > (most := MOST_ROW_BYTES // problem.dtype.itemsize):
+            return f"it has more than {most} inputs"
         if problem.mask_shape is not None:
             return "the linear kernels take no mask"
         # The products round the cotangent to x's type, which must have its range.
         if problem.has_mixed_types and problem.dtype != jnp.bfloat16:
-            return "beside float16, the linear kernels take no other type"
+            return f"beside {problem.dtype}, the linear kernels take no other type"
         if problem.has_mixed_types and not self.takes_mixed_types(problem):
             return "beside bfloat16, the linear kernels take only float32"
         return None
@@ -71,7 +71,11 @@ class PointwiseKernels(cuda.CudaFamily):
         if inputs > _MOST_PAYING_INPUTS:
             return f"the linear kernels are slower with more than {_MOST_PAYING_INPUTS} inputs"
         is_one = _fits_one_block(problem, planes=1, repeats_product=True)
-        saved, least = (channels - inputs, 2**22) if is_one else (channels - 2 * inputs, 2**24)
+        saved, least = (
+            (channels - inputs, 2**22)
+            if is_one
+            else (channels - 2 * inputs, 2**25 // problem.dtype.itemsize)
+        )
         if saved <= 0:
             return f"it takes {inputs} channels to {channels}, which widens too little to pay"
         if isinstance(rows, int) and rows * saved < least:
@@ -88,7 +92,10 @@ class PointwiseKernels(cuda.CudaFamily):
             not problem.norm.frozen
             and problem.surroundings.reader != "sum"
             and channels >= _LEAST_REPEATED_WIDENING * inputs
-            and (not isinstance(rows, int) or 2 * rows * channels >= _LEAST_REPEATED_BYTES)
+            and (
+                not isinstance(rows, int)
+                or problem.dtype.itemsize * rows * channels >= _LEAST_REPEATED_BYTES
+            )
         )
         return problem.replace(source=dataclasses.replace(source, is_repeated=repeats))
 
@@ -129,7 +136,7 @@ class PointwiseKernels(cuda.CudaFamily):
         stores_dz = has_residual and changes_dy
         # The gain can be folded into the weights, if their type has the range for it.
         is_stored = (stores_dz or not changes_dy) and not problem.has_mixed_types
-        folds_gain = is_stored and problem.branch_shape is None and problem.dtype == jnp.bfloat16
+        folds_gain = is_stored and problem.branch_shape is None and problem.dtype != jnp.float16
         read = only(arrays, "dy", "dcopy", "residual").values()
         planes = sum(array.dtype.itemsize // 2 for array in read)
 
@@ -171,13 +178,15 @@ class PointwiseKernels(cuda.CudaFamily):
 def _fits_one_block(problem: Problem, planes: int, repeats_product: bool) -> bool:
     """Whether the kernel that reads dy can also multiply by the transposed weights.
 
-    It then holds them once or twice, and 32 rows of each tensor that it reads. `planes` counts
-    those, and the float32 ones twice.
+    That needs half precision. It then holds them once or twice, and 32 rows of each tensor that it
+    reads. `planes` counts those, and the float32 ones twice.
     """
     inputs, channels = _widths(problem)
     rows = -(-inputs // 32) * 32 * (1 + repeats_product) + 32 * planes
     sizes = {"inputs": inputs, "channels": channels, "elements": rows * -(-channels // 32) * 32}
-    return all(sizes[name] <= most for name, most in _MOST_FOR_ONE_BLOCK.items())
+    return problem.dtype in cuda.HALF and all(
+        sizes[name] <= most for name, most in _MOST_FOR_ONE_BLOCK.items()
+    )
 
 
 def _overwrites_residual(problem: Problem) -> bool:
@@ -199,9 +208,13 @@ def _times_transposed(rows: jax.Array, weights: jax.Array) -> jax.Array:
     return jax.lax.dot_general(rows, weights, (((rows.ndim - 1,), (1,)), ((), ())))
 
 
-def _widths(problem: Problem) -> tuple[Any, Any]:
+def _layer(problem: Problem) -> Pointwise:
     assert isinstance(problem.source, Pointwise)
-    return problem.source.inputs, problem.source.channels
+    return problem.source
+
+
+def _widths(problem: Problem) -> tuple[Any, Any]:
+    return _layer(problem).inputs, _layer(problem).channels
 
 
 def _products(problem: Problem) -> jax.ShapeDtypeStruct:

@@ -11,6 +11,8 @@ from jax_cudnn_bn._kernels.norm import NormKernels
 from jax_cudnn_bn._kernels.pieces import PieceKernels
 from jax_cudnn_bn._kernels.pointwise import PointwiseKernels
 from jax_cudnn_bn._kernels.pool import PoolKernels
+from jax_cudnn_bn._kernels.projection import PieceProjectionKernels, ProjectionKernels
+from jax_cudnn_bn._kernels.stem import StemKernels
 from jax_cudnn_bn._kernels.streaming import StreamingKernels
 from jax_cudnn_bn._kernels.xla import Formula, MaximumFormula, PooledFormula
 from jax_cudnn_bn._ops.call import Stage
@@ -24,6 +26,9 @@ FAMILIES = [
     DepthwiseKernels(),
     StreamingKernels(),
     PieceKernels(),
+    ProjectionKernels(),
+    PieceProjectionKernels(),
+    StemKernels(),
     PoolKernels(),
     PooledFormula(),
     MaximumFormula(),

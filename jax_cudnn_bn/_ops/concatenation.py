@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jax_cudnn_bn._ops.layer import Axes, Layer, Shape
+from jax_cudnn_bn._ops.layer import Axes, Layer, Shape, with_channels
 from jax_cudnn_bn._ops.operands import PIECE, Arrays, only
 from jax_cudnn_bn._ops.problem import Problem
 
@@ -31,7 +31,7 @@ class Concatenation(Layer):
         return lax.concatenate([x, *others], *problem.norm.channel_axes)
 
     def result_shape(self, shape: Shape, channel_axes: tuple[int, ...]) -> Shape:
-        return tuple(sum(self.widths) if a in channel_axes else n for a, n in enumerate(shape))
+        return with_channels(shape, channel_axes, sum(self.widths))
 
     def parameter_type(self, name: str, problem: Problem) -> tuple[Axes, Any]:
         width, channel_axes = self.widths[int(name.removeprefix(PIECE))], problem.norm.channel_axes

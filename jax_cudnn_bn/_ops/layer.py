@@ -20,6 +20,10 @@ Shape = tuple[Any, ...]
 Axes = list[tuple[Any, int | None]]
 
 
+def with_channels(shape: Shape, channel_axes: tuple[int, ...], channels: Any) -> Shape:
+    return tuple(channels if axis in channel_axes else size for axis, size in enumerate(shape))
+
+
 @dataclasses.dataclass(frozen=True)
 class Layer(abc.ABC):
     """Subclasses add the layer's static geometry as fields.

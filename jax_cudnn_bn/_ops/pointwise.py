@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_cudnn_bn._ops.layer import Axes, Layer, Shape
+from jax_cudnn_bn._ops.layer import Axes, Layer, Shape, with_channels
 from jax_cudnn_bn._ops.operands import Arrays
 from jax_cudnn_bn._ops.problem import Problem
 
@@ -19,6 +19,7 @@ class Pointwise(Layer):
 
     Attributes:
       dtype: that of the weights and their gradient. They are rounded to x's for the product.
+      precision: that of the layer that it stands for.
     """
 
     parameters = ("weights",)
@@ -29,6 +30,7 @@ class Pointwise(Layer):
     inputs: int
     channels: int
     dtype: np.dtype
+    precision: lax.Precision = lax.Precision.DEFAULT
 
     def __call__(self, problem: Problem, x: jax.Array, arrays: Arrays) -> jax.Array:
         (axis,), spatial = problem.norm.channel_axes, x.ndim - 2
@@ -38,13 +40,15 @@ class Pointwise(Layer):
             image, window = (0, x.ndim - 1, *range(1, x.ndim - 1)), range(spatial)
             layouts = lax.ConvDimensionNumbers(image, (x.ndim - 1, spatial, *window), image)
             weights, strides = lax.expand_dims(weights, window), (1,) * spatial
-            z = lax.conv_general_dilated(rows, weights, strides, "VALID", None, None, layouts)
+            z = lax.conv_general_dilated(
+                rows, weights, strides, "VALID", None, None, layouts, precision=self.precision
+            )
         else:
-            z = lax.dot_general(rows, weights, (((x.ndim - 1,), (0,)), ((), ())), "highest")
+            z = lax.dot_general(rows, weights, (((x.ndim - 1,), (0,)), ((), ())), self.precision)
         return jnp.moveaxis(z, -1, axis)
 
     def result_shape(self, shape: Shape, channel_axes: tuple[int, ...]) -> Shape:
-        return tuple(self.channels if a in channel_axes else n for a, n in enumerate(shape))
+        return with_channels(shape, channel_axes, self.channels)
 
     def parameter_type(self, name: str, problem: Problem) -> tuple[Axes, Any]:
         return [(self.inputs, None), (self.channels, None)], self.dtype

@@ -109,7 +109,7 @@ def _in_two_calls(
     last = call.local().with_norm(epsilon=0, activation=activation, frozen=True, is_absent=False)
     vectors = {"scale": arrays["gain"], "bias": arrays["shift"], "mean": arrays["centre"]}
     given = {"x": results["y"], "var": jnp.ones_like(arrays["gain"])} | vectors
-    return results | stages.inference(given, last.replace(layer=Identity()))
+    return results | stages.inference(given, last.replace(source=None, layer=Identity()))
 
 
 def _stats_tangents(arrays: Arrays, tangents: Arrays, call: Call) -> Arrays:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_bn as bn
-from tests.support import emulator, harness
+from tests.support import emulator, harness, products
 from tests.support.comparison import assert_within_twice_the_error
 from tests.support.depthwise_cases import BOTH, Block, applied, depthwise_calls, variables_of
 from tests.support.layer_cases import normal
@@ -254,12 +254,5 @@ def test_a_malformed_call_is_an_error(changes, message):
 @pytest.mark.gpu
 def test_it_runs_in_a_cuda_graph(tmp_path):
     model, x = Block(dtype=BF16), normal(0, (8, 28, 28, 48), BF16)
-    args = jax.device_put((variables_of(model, x), x))
-    lowered = jax.jit(_step(bn.fuse(applied(model)), BF16)).lower(*args)
-    graphed = lowered.compile({"xla_gpu_graph_min_graph_size": 1, "xla_dump_to": str(tmp_path)})
-    (thunks,) = tmp_path.glob("*thunk_sequence_after_thunk_passes.txt")
-    before, _, inside = thunks.read_text().partition("kCommandBuffer")
-    assert "kCustomCall" not in before and "kCustomCall" in inside
-    first = jax.device_get(lowered.compile({"xla_gpu_enable_command_buffer": ""})(*args))
-    for _ in range(5):
-        jax.tree.map(np.testing.assert_array_equal, graphed(*args), first)
+    step = _step(bn.fuse(applied(model)), BF16)
+    products.assert_repeats_in_a_cuda_graph(step, (variables_of(model, x), x), tmp_path)

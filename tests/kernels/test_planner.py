@@ -96,21 +96,22 @@ def test_indices_stay_right_past_32_bits(find_fault, shape):
 
 
 @pytest.mark.parametrize("device", [name for name in DEVICES if name != "small"])
-def test_every_width_that_the_linear_kernels_accept_has_a_plan(device):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_every_width_that_the_linear_kernels_accept_has_a_plan(device, dtype):
     sources = (ROOT / "tests/support/native/linear_planner.cc", *LINEAR_PLANNER)
     has_plans = ctypes.CDLL(str(compiled(sources))).HasPlans
     has_plans.restype = ctypes.c_bool
-    norm, rng = norm_of((1,), "bfloat16", None, False, 0, ""), random.Random(device)
-    kernels = pointwise.PointwiseKernels()
-    for inputs in range(8, pointwise.MOST_INPUTS + 1, 8):
+    norm, rng = norm_of((1,), dtype, None, False, 0, ""), random.Random(device)
+    kernels, size = pointwise.PointwiseKernels(), norm.dtype.itemsize
+    for inputs in range(8, pointwise.MOST_ROW_BYTES // size + 1, 8):
         for channels in (8, 24, 160, 192, 224, 256, 264, 8 * rng.randrange(1, 512), 1 << 16):
             rows = rng.choice((1, 1000, 2**33))
             call = Call(norm, source=Pointwise(inputs, channels, norm.dtype))
-            problem = Problem.of(call, {"x": jax.ShapeDtypeStruct((rows, inputs), "bfloat16")})
+            problem = Problem.of(call, {"x": jax.ShapeDtypeStruct((rows, inputs), dtype)})
             workspaces = (ctypes.c_int64 * 2)(
                 *(kernels.workspace_bytes(p, problem) for p in ("moments", "gradient_sums"))
             )
             for planes, gated in itertools.product(range(1, 5), (False, True)):
                 direct = pointwise._fits_one_block(problem, planes, not gated)
-                sizes = ctypes.c_int64(rows), inputs, channels, planes, gated, direct
+                sizes = ctypes.c_int64(rows), inputs, channels, size, planes, gated, direct
                 assert has_plans(*sizes, *DEVICES[device], workspaces), sizes

@@ -15,7 +15,7 @@ from jax_cudnn_bn._primitives.stages import inference, training
 from jax_cudnn_bn.config import Settings
 from tests.support import emulator, harness, oracle
 from tests.support.comparison import distance
-from tests.support.kernel_cases import ACTIVATIONS, draw_branch, norm_of
+from tests.support.kernel_cases import ACTIVATIONS, HARD_PRODUCTS, draw_branch, norm_of
 
 pytestmark = pytest.mark.usefixtures("any_layer_pays", "kernels")
 
@@ -177,45 +177,18 @@ def test_each_way_of_dividing_the_work(shape, limits, mechanisms):
         assert mechanisms <= set().union(*launches())
 
 
-def _nearly_equal(rng, x, weights, spread):
-    """The weights cancel what the inputs have in common, so that their covariance cancels too."""
-    return x[:, :1] * (1 + spread * rng.normal(size=x.shape)), weights - weights.mean(0)
-
-
-def _constant_and_dead(rng, x, weights):
-    x[:, :3], weights[3:, 0], weights[:, 1] = [0, 1.5, 100], 0, 0
-    return x, weights
-
-
-def _outlier(rng, x, weights):
-    x[0] = 3000
-    return x, weights
-
-
-HARD = {
-    "large mean": lambda rng, x, weights: (x + 30, weights),
-    "large mean that cancels": lambda rng, x, weights: (x + 100, weights - weights.mean(0)),
-    "low rank": lambda rng, x, weights: (x[:, :2] @ rng.normal(size=(2, x.shape[1])), weights),
-    "equal within 2%": functools.partial(_nearly_equal, spread=0.02),
-    "equal within 0.3%": functools.partial(_nearly_equal, spread=0.003),
-    "constant and dead": _constant_and_dead,
-    "outlier": _outlier,
-    "tiny": lambda rng, x, weights: (x * 1e-3, weights),
-}
-
-
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
     "epilogue", [{}, {"activation": "relu", "cotangents": 1}], ids=["bare", "block"]
 )
-@pytest.mark.parametrize("kind", HARD)
+@pytest.mark.parametrize("kind", HARD_PRODUCTS)
 @each_mode
 def test_hard_inputs_are_within_twice_the_error_of_the_layers_apart(kind, epilogue, dtype, mode):
     rows, inputs, channels = (100_000, 128, 264) if harness.has_gpu() else (600, 24, 40)
     inputs, channels = (inputs, channels) if epilogue else (24, 40)
     call, arrays = draw(rows, inputs, channels, dtype, **epilogue)
     x, weights = (arrays[name].astype(np.float64) for name in ("x", "weights"))
-    x, weights = HARD[kind](np.random.default_rng(1), x, weights)
+    x, weights = HARD_PRODUCTS[kind](np.random.default_rng(1), x, weights)
     arrays |= {"x": x.astype(dtype), "weights": weights.astype(dtype)}
     call, arrays, launches = mode(call, arrays)
     apart = errors(call.with_settings(implementation="xla"), arrays, {})

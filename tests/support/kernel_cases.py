@@ -1,6 +1,7 @@
 """What the tests of the norm kernels and of the linear kernels share."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
@@ -53,3 +54,31 @@ def norm_of(channel_axes, dtype, activation, residual, cotangents, wide):
 def draw_branch(rng, shape):
     factor = rng.choice(np.array([1.25, 0.5, -2, 0, -0.0], np.float32), shape)
     return {"factor": factor, "keep": rng.random(shape) < 0.8}
+
+
+def _nearly_equal(rng, x, weights, spread):
+    """The weights cancel what the inputs have in common, so that their covariance cancels too."""
+    return x[:, :1] * (1 + spread * rng.normal(size=x.shape)), weights - weights.mean(0)
+
+
+def _constant_and_dead(rng, x, weights):
+    x[:, :3], weights[3:, 0], weights[:, 1] = [0, 1.5, 100], 0, 0
+    return x, weights
+
+
+def _outlier(rng, x, weights):
+    x[0] = 3000
+    return x, weights
+
+
+# Each changes a layer's x and weights.
+HARD_PRODUCTS = {
+    "large mean": lambda rng, x, weights: (x + 30, weights),
+    "large mean that cancels": lambda rng, x, weights: (x + 100, weights - weights.mean(0)),
+    "low rank": lambda rng, x, weights: (x[:, :2] @ rng.normal(size=(2, x.shape[1])), weights),
+    "equal within 2%": functools.partial(_nearly_equal, spread=0.02),
+    "equal within 0.3%": functools.partial(_nearly_equal, spread=0.003),
+    "constant and dead": _constant_and_dead,
+    "outlier": _outlier,
+    "tiny": lambda rng, x, weights: (x * 1e-3, weights),
+}

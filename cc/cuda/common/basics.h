@@ -20,6 +20,8 @@ inline constexpr int kWarpThreads = 32;
 
 enum class DataType { kFloat16, kBFloat16, kFloat32 };
 
+BN_HOST_DEVICE constexpr int BytesOf(DataType type) { return type == DataType::kFloat32 ? 4 : 2; }
+
 // One of the functors in activations.cuh. The default is none.
 struct Activation {
   int index = 0;
@@ -61,6 +63,10 @@ struct Grid {
 template <typename Int>
 BN_HOST_DEVICE constexpr Int CeilDiv(Int n, std::common_type_t<Int> d) {
   return (n + d - 1) / d;
+}
+
+BN_HOST_DEVICE constexpr int RoundUp(int value, int multiple) {
+  return CeilDiv(value, multiple) * multiple;
 }
 
 // Division of values below 2^31 by a fixed divisor, as a multiplication and a shift.

@@ -33,6 +33,7 @@ BN_DEVICE char* SharedMemory() {
 BN_DEVICE void SyncBlock() { __syncthreads(); }
 // The same, for warps that reach it from different places in the code.
 BN_DEVICE void SyncRoles() { asm volatile("barrier.sync 0;" ::: "memory"); }
+BN_DEVICE void SyncWarp() { __syncwarp(); }
 BN_DEVICE bool AnyInBlock(bool value) { return __syncthreads_or(value); }
 
 // This and `Poll` are only for a cooperative launch, which guarantees that all blocks are resident.
@@ -280,6 +281,17 @@ BN_DEVICE uint32_t RoundToBFloat16Pair(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
+}
+
+// The tensor cores would cut the lower bits off instead.
+BN_DEVICE uint32_t RoundToTensorFloat(float value) {
+  uint32_t bits;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#endif
+  return bits & 0xffffe000;
 }
 
 BN_DEVICE uint32_t HalvesExceed(uint32_t a, uint32_t b) {

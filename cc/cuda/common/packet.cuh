@@ -13,7 +13,7 @@ struct alignas(kPacketBytes) Packet {
 };
 
 // Element types say how one 32-bit word maps to floats. `Exceeds` sets all bits of the lanes in
-// which the first word is larger.
+// which the first word is larger. `Factor` rounds a word as `MultiplyAdd` needs it.
 struct Float16 {
   using Bits = uint16_t;
   static BN_DEVICE void Widen(uint32_t word, float* values) {
@@ -26,6 +26,7 @@ struct Float16 {
   static BN_DEVICE uint32_t Exceeds(uint32_t a, uint32_t b) { return HalvesExceed(a, b); }
   static BN_DEVICE uint32_t AtLeast(uint32_t a, uint32_t b) { return LargerHalves(a, b); }
   static BN_DEVICE uint32_t AtMost(uint32_t a, uint32_t b) { return SmallerHalves(a, b); }
+  static BN_DEVICE uint32_t Factor(uint32_t word) { return word; }
   static BN_DEVICE void MultiplyAdd(const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
                                     float (&sums)[4]) {
     MultiplyAddHalves(a, b0, b1, sums);
@@ -44,6 +45,7 @@ struct BFloat16 {
   static BN_DEVICE uint32_t Exceeds(uint32_t a, uint32_t b) { return BFloat16sExceed(a, b); }
   static BN_DEVICE uint32_t AtLeast(uint32_t a, uint32_t b) { return LargerBFloat16s(a, b); }
   static BN_DEVICE uint32_t AtMost(uint32_t a, uint32_t b) { return SmallerBFloat16s(a, b); }
+  static BN_DEVICE uint32_t Factor(uint32_t word) { return word; }
   static BN_DEVICE void MultiplyAdd(const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
                                     float (&sums)[4]) {
     MultiplyAddBFloat16s(a, b0, b1, sums);
@@ -56,6 +58,13 @@ struct Float32 {
   static BN_DEVICE uint32_t Narrow(const float* values) { return BitsOfFloat(values[0]); }
   static BN_DEVICE uint32_t Exceeds(uint32_t a, uint32_t b) {
     return FloatFromBits(a) > FloatFromBits(b) ? ~0u : 0;
+  }
+  static BN_DEVICE uint32_t Factor(uint32_t word) {
+    return RoundToTensorFloat(FloatFromBits(word));
+  }
+  static BN_DEVICE void MultiplyAdd(const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
+                                    float (&sums)[4]) {
+    MultiplyAddTensorFloats(a, b0, b1, sums);
   }
 };
 

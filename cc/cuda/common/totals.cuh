@@ -19,6 +19,22 @@ struct Total {
   }
 };
 
+// Neighbouring totals, which a thread loads at once.
+struct alignas(kPacketBytes) Four {
+  float values[4];
+
+  BN_DEVICE void Add(const Four& other) {
+    Unrolled<4>([&](int i) { values[i] += other.values[i]; });
+  }
+
+  template <int kParts>
+  static BN_DEVICE Four Merge(const Four (&parts)[kParts]) {
+    Four total{};
+    Unrolled<kParts>([&](int i) { total.Add(parts[i]); });
+    return total;
+  }
+};
+
 // So many threads share an entry that each loads about once.
 BN_HOST_DEVICE int Sharers(int parts) {
   int sharers = 1;

@@ -15,10 +15,7 @@ namespace {
 constexpr int kWidestSliceBytes = 256;
 constexpr int kMostRows = 32;
 constexpr int kMostTurns = 8;  // The strips of a tile that one team computes.
-constexpr int kReservedSharedBytes = 1 << 10;
 constexpr int kMostResident = 16;
-
-int RoundUp(int n, int multiple) { return CeilDiv(n, multiple) * multiple; }
 
 // Those of one phase. Backward's start where a window does, which may be in the padding.
 int Results(const Axis& axis, Pass pass) {
@@ -103,9 +100,9 @@ std::optional<Plan> PlanOf(const Problem& problem, Pass pass, const DeviceLimits
   if (plan.shared_bytes > device.shared_bytes || tiles > kMostPixels) return std::nullopt;
 
   const int taps = problem.rows.size == 1 ? kLongestLine : problem.taps();
-  plan.resident = std::min(
-      {kMostResident, BlocksPerMultiprocessor(pass, taps) * kMostThreads / plan.threads,
-       (device.shared_bytes + kReservedSharedBytes) / (plan.shared_bytes + kReservedSharedBytes)});
+  plan.resident =
+      std::min({kMostResident, BlocksPerMultiprocessor(pass, taps) * kMostThreads / plan.threads,
+                device.BlocksWithShared(plan.shared_bytes)});
   const int places = plan.resident * device.multiprocessors / plan.slices.value();
   plan.parts = CeilDiv(plan.tiles, CeilDiv(plan.tiles, std::clamp(places, 1, most_parts)));
   return plan;

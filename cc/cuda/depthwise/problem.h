@@ -43,7 +43,7 @@ struct Problem {
   bool measures = false;
 
   BN_HOST_DEVICE int taps() const { return rows.size * columns.size; }
-  BN_HOST_DEVICE int element_bytes() const { return type == DataType::kFloat32 ? 4 : 2; }
+  BN_HOST_DEVICE int element_bytes() const { return BytesOf(type); }
   BN_HOST_DEVICE bool needs_y() const { return measures || finish.has_gate; }
 };
 

@@ -4,18 +4,17 @@
 // a g - c0 - c1 (z - mean). It is linear in g and x, so its products with x and W follow from
 // theirs.
 #include "cuda/common/store.cuh"
+#include "cuda/common/totals.cuh"
 #include "cuda/linear/kernels.cuh"
 
 namespace bn::cuda::linear {
 namespace {
 
-struct alignas(kPacketBytes) Four {
-  float values[4];
-
-  BN_DEVICE void Add(const Four& other) {
-    Unrolled<4>([&](int i) { values[i] += other.values[i]; });
-  }
-};
+template <typename Type>
+BN_DEVICE float WeightAt(const Parameters& p, int input, int channel) {
+  const int64_t element = int64_t{input} * p.problem.channels + channel;
+  return FactorOf<Type>(ElementOf<Type>(p.buffers.weights, element));
+}
 
 // A block adds up the parts of one row of the products. For a channel it also finds the gradients.
 template <typename Type>
@@ -35,17 +34,16 @@ void MergeLinearSums(BN_PARAMETER Parameters p) {
   Four shifts{};
   if (is_channel && group == 0) {
     shifts = *reinterpret_cast<const Four*>(products + layout.shift() + input);
-    Unrolled<4>([&](int i) {
-      weights.values[i] =
-          ElementOf<Type>(p.buffers.weights, int64_t{input + i} * layout.channels + column);
-    });
+    Unrolled<4>([&](int i) { weights.values[i] = WeightAt<Type>(p, input + i, column); });
   }
   const float mean = is_channel ? p.buffers.mean[column] : 0;
   const float var = is_channel ? p.buffers.var[column] : 1;
-  // The sums of g, of g u times the weights, and of the shift times the weights.
+  // The sums of g, of g u times the weights, of the shift times the weights, and of what rounding
+  // took from g, which a part holds in place of the offsets.
   Four totals{};
   for (int part = ThreadIndex(); is_channel && part < p.plan.row_blocks; part += kSmallThreads) {
     totals.values[0] += parts[part * layout.size() + layout.cotangent_sums() + column];
+    totals.values[3] += parts[part * layout.size() + layout.offsets() + column];
   }
   Four row{};
 #pragma unroll 8
@@ -66,7 +64,7 @@ void MergeLinearSums(BN_PARAMETER Parameters p) {
     });
   }
   if (!is_channel) return;
-  Unrolled<3>([&](int i) { totals.values[i] = SumOverWarp(totals.values[i]); });
+  Unrolled<4>([&](int i) { totals.values[i] = SumOverWarp(totals.values[i]); });
   SyncBlock();
   if (LaneIndex() == 0) table[WarpIndex()] = totals;
   SyncBlock();
@@ -76,7 +74,7 @@ void MergeLinearSums(BN_PARAMETER Parameters p) {
   const float offset = totals.values[2] - mean;
   products[layout.cotangent_sums() + column] = sum;
   products[layout.offsets() + column] = offset;
-  p.buffers.dbias[column] = sum;
+  p.buffers.dbias[column] = sum + totals.values[3];
   p.buffers.dscale[column] =
       fmaf(offset, sum, totals.values[1]) * InverseDeviation(var, p.problem.epsilon);
 }
@@ -143,8 +141,7 @@ void LinearAlgebra(BN_PARAMETER Parameters p) {
   const float* products = p.buffers.products;
   const auto within = [](int index, int size) { return index < size ? index : size - 1; };
   const auto weight = [&](int input, int channel) {
-    return ElementOf<Type>(p.buffers.weights, int64_t{within(input, inputs)} * layout.channels +
-                                                  within(channel, layout.channels));
+    return WeightAt<Type>(p, within(input, inputs), within(channel, layout.channels));
   };
   const int input_tiles = CeilDiv(inputs, kAlgebraTile);
   const int first_input = BlockIndex() % input_tiles * kAlgebraTile;
@@ -196,7 +193,7 @@ void LinearAlgebra(BN_PARAMETER Parameters p) {
         const float gradient[] = {
             gain * x_times_g - constant * x_sum - correction.slope * x_times_product, 0};
         const int64_t element = int64_t{input} * layout.channels + channel;
-        if (p.problem.wide_dweights) {
+        if (p.problem.wide_dweights || kIsFloat<Type>) {
           static_cast<float*>(p.buffers.dweights)[element] = gradient[0];
         } else {
           static_cast<uint16_t*>(p.buffers.dweights)[element] =
@@ -208,13 +205,11 @@ void LinearAlgebra(BN_PARAMETER Parameters p) {
 }  // namespace
 
 Kernel MergeSumsKernel(DataType type) {
-  return WithHalfType(type,
-                      [](auto element) -> Kernel { return MergeLinearSums<decltype(element)>; });
+  return WithType(type, [](auto element) -> Kernel { return MergeLinearSums<decltype(element)>; });
 }
 
 Kernel AlgebraKernel(DataType type) {
-  return WithHalfType(type,
-                      [](auto element) -> Kernel { return LinearAlgebra<decltype(element)>; });
+  return WithType(type, [](auto element) -> Kernel { return LinearAlgebra<decltype(element)>; });
 }
 
 }  // namespace bn::cuda::linear

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
+#include "cuda/common/matrices.cuh"
 #include "cuda/common/store.cuh"
 #include "cuda/linear/tiles.h"
 
@@ -17,39 +18,31 @@ struct Parameters {
 
 using Kernel = void (*)(Parameters);
 
-template <typename Visit>
-Kernel WithHalfType(DataType type, Visit visit) {
-  return type == DataType::kFloat16 ? visit(Float16{}) : visit(BFloat16{});
+template <typename Type>
+inline constexpr bool kIsFloat = std::is_same_v<Type, Float32>;
+
+// The type of a thread's eight lanes. In float32, they treat every tensor as a wide one.
+template <typename Type>
+using Eight = std::conditional_t<kIsFloat<Type>, BFloat16, Type>;
+
+template <typename Type>
+BN_DEVICE Epilogue InLanesOf(const Epilogue& epilogue) {
+  return kIsFloat<Type> ? epilogue.With(Wide{true, true, true}) : epilogue;
 }
 
-// float16 has no wide tensors beside it, so the compiler may drop their code.
+// As the product sees it.
+template <typename Type>
+BN_DEVICE float FactorOf(float value) {
+  return FloatFromBits(Type::Factor(BitsOfFloat(Rounded<Type>(value))));
+}
+
+// Only bfloat16 has other types beside it, so the compiler may drop their code.
 template <typename Type>
 BN_DEVICE Epilogue Possible(const Epilogue& epilogue) {
   constexpr uint32_t kWide = Epilogue::kWideY | Epilogue::kWideCopy | Epilogue::kWideResidual;
   return {epilogue.activation,
-          std::is_same_v<Type, Float16> ? epilogue.parts & ~kWide : epilogue.parts};
+          std::is_same_v<Type, BFloat16> ? epilogue.parts : epilogue.parts & ~kWide};
 }
-
-template <typename Value>
-struct alignas(2 * sizeof(Value)) Pair {
-  Value first;
-  Value second;
-};
-
-BN_DEVICE int LaneIndex() { return ThreadIndex() & (kWarpThreads - 1); }
-BN_DEVICE int WarpIndex() { return static_cast<uint32_t>(ThreadIndex()) / kWarpThreads; }
-
-template <typename Value>
-BN_DEVICE Value& SharedAt(int offset) {
-  return *reinterpret_cast<Value*>(SharedMemory() + offset);
-}
-
-// The tensor cores give the four threads of a quad the same row. Placing neighbouring quads four
-// rows apart keeps their packets in different banks.
-BN_DEVICE int RowOfQuad(int quad) { return quad >> 1 | (quad & 1) << 2; }
-
-// Over the threads of a warp that have the same columns.
-BN_DEVICE float SumOverQuads(float value) { return SumOverWarp<4>(value); }
 
 // Adds 16 rows times `16 * kHalves` columns, as `LoadMatrices` gives them, to `sums`.
 template <typename Type, int kHalves>

@@ -13,7 +13,7 @@ BN_DEVICE float LoadScaledWeights(const Parameters& p, const Seat& seat) {
   const Plan& plan = p.plan;
   const auto scaled = [&](int input, int column) {
     const Lanes<Type, Affine> affine = AffineAt<Type>(plan, column);
-    Lanes<Type> weights = Widen<Type>(WeightsAt(p, seat, input, column));
+    Lanes<Type> weights = WeightsAt<Type>(p, seat, input, column);
     ForEachLane<Type>([&](int lane) { weights[lane] *= affine[lane].gain; });
     return weights;
   };
@@ -25,8 +25,7 @@ BN_DEVICE float LoadScaledWeights(const Parameters& p, const Seat& seat) {
     const int input = row - within + within % 8 / 2 * (width / 4) + within / 8 * 2 + within % 2;
     Lanes<Type> weights = scaled(input, column);
     ForEachLane<Type>([&](int lane) { weights[lane] *= 1 / unit; });
-    SharedAt<Packet>(plan.scaled + row * plan.slice_pitch + column * kElementBytes) =
-        Narrow(weights);
+    SharedAt<Packet>(plan.scaled + row * plan.slice_pitch + column * kLaneBytes) = Narrow(weights);
   });
   return unit;
 }
@@ -48,10 +47,10 @@ BN_DEVICE void WriteDirectTerm(const Parameters& p, const Seat& seat, const Tile
     const int g = tile.stage() + plan.first_plane + (first_row + lane % 16) * plan.slice_pitch +
                   lane / 16 * kPacketBytes;
     const int weights = plan.scaled + (first_input + lane % 8 + lane / 16 * 8) * plan.slice_pitch +
-                        (lane & 8) * kElementBytes;
+                        (lane & 8) * kLaneBytes;
     float sums[2 * kHalves][4] = {};
 #pragma unroll 1
-    for (int byte = 0; byte < plan.slice_columns * kElementBytes; byte += 4 * kPacketBytes) {
+    for (int byte = 0; byte < plan.slice_columns * kLaneBytes; byte += 4 * kPacketBytes) {
       uint32_t left[2][4];
       uint32_t right[2][kHalves][4];
       Unrolled<2>([&](int step) {

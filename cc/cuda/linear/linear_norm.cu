@@ -25,20 +25,21 @@ void PlanAndEnqueue(Pass pass, const Problem& problem, const Buffers& buffers, W
 }  // namespace
 
 Work WorkOf(Pass pass, const Problem& problem, const Buffers& b, Workspace workspace) {
-  Work work{pass, problem.rows, problem.inputs, problem.channels};
+  Work work{pass, problem.rows, problem.inputs, problem.channels, BytesOf(problem.type)};
   work.workspace_bytes = workspace.bytes;
-  const Wide& wide = problem.wide;
+  const bool is_float = problem.type == DataType::kFloat32;
+  const Wide wide = is_float ? Wide{true, true, true} : problem.wide;
   const int residual = b.residual ? 1 + wide.residual : 0;
   if (pass == Pass::kCorrect) {
     work.columns = problem.inputs;
-    work.tensors = 2;
+    work.tensors = work.element_bytes;
   } else if (pass == Pass::kNormalise) {
     work.activation_cost = problem.activation.cost;
     work.tensors = 1 + wide.y + (b.copy != nullptr) + residual;
   } else if (pass == Pass::kSums) {
     work.activation_cost = problem.activation.cost;
     work.planes = 1 + wide.y + residual + (b.second_dy ? 1 + wide.copy : 0);
-    work.tensors = work.planes + (b.dz ? 1 + wide.residual : 0) + (b.scaled != nullptr);
+    work.tensors = work.planes + (b.dz ? 1 + wide.residual : 0) + (b.scaled ? 1 + is_float : 0);
     work.gated = b.gate != nullptr;
     work.repeats_product = !work.gated && problem.activation.index != kIndexOf<None>;
     work.direct = b.direct != nullptr;
@@ -75,7 +76,7 @@ void Enqueue(Pass pass, const Problem& problem, const Buffers& buffers, Workspac
 
 void LoadKernels() {
   OncePerDevice([](const DeviceLimits& device) {
-    for (const DataType type : {DataType::kFloat16, DataType::kBFloat16}) {
+    for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
       for (const Kernel kernel :
            {MomentsKernel(type, 2), MomentsKernel(type, 4), MergeMomentsKernel(),
             NormaliseKernel(type), SumsKernel(type), MergeSumsKernel(type), AlgebraKernel(type),

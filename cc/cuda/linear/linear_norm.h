@@ -2,7 +2,7 @@
 //
 // They normalise z = x W without ever storing z. x is row-major [rows, inputs], W is
 // [inputs, channels], and everything beside y is [rows, channels]. Both widths are multiples of 8,
-// the type is float16 or bfloat16, and every buffer starts on a packet boundary.
+// and every buffer starts on a packet boundary. Float32 is multiplied as TensorFloat-32.
 //
 // Four passes run. The first sums z, and the second repeats the product to write y. The third takes
 // dy back through the activation and the branch to g, and finds P, G, s and `direct`. The last
@@ -76,7 +76,7 @@ struct Buffers {
   void* dz;
   void* scaled;  // Optional: g times the gain.
   void* direct;  // The same times the transposed weights: dx, but for the statistics. Optional as a
-                 // result, where all channels must fit one block.
+                 // result, in half precision, where all channels must fit one block.
   float* dscale;
   float* dbias;
   float* products;

@@ -10,16 +10,17 @@
 namespace bn::cuda::linear {
 namespace {
 
-template <typename Type, int kBands>
+template <typename Element, int kBands>
 BN_KERNEL(kMostWarps* kWarpThreads)
 void LinearMoments(BN_PARAMETER Parameters p) {
+  using Type = Eight<Element>;
   const Plan& plan = p.plan;
   const Seat seat(plan);
   const InputShare inputs(p);
   Ring ring(plan, seat, inputs);
-  AppendOnes<Type>(p);
-  LoadWeights(p, seat);
-  const Multiplier multiplier(plan, seat);
+  AppendOnes<Element>(p);
+  LoadWeights<Element>(p, seat);
+  const Multiplier<Element> multiplier(plan, seat);
   Lanes<Type, Moments> moments{};
   int count = 0;  // The warp's.
 
@@ -28,7 +29,7 @@ void LinearMoments(BN_PARAMETER Parameters p) {
     int left = tile.Rows(plan) - seat.warp_row;
 #pragma unroll 1
     for (int band = 0; band < plan.bands && left > 0; band += kBands, left -= kRows) {
-      const Results<kBands> z = multiplier.Product<Type, kBands>(tile.stage(), band);
+      const Results<kBands> z = multiplier.template Product<kBands>(tile.stage(), band);
       const int rows = left < kRows ? left : kRows;
       if (count == 0) {
         // The mean of a warp's first rows is close enough to that of all, whatever the data.
@@ -94,7 +95,7 @@ void MergeLinearMoments(BN_PARAMETER Parameters p) {
 }  // namespace
 
 Kernel MomentsKernel(DataType type, int bands) {
-  return WithHalfType(type, [&](auto element) -> Kernel {
+  return WithType(type, [&](auto element) -> Kernel {
     using Type = decltype(element);
     return bands == 2 ? LinearMoments<Type, 2> : LinearMoments<Type, 4>;
   });

@@ -33,10 +33,11 @@ struct Beside : NothingBeside<Type> {
 };
 
 // Writes the thread's packets of one tile.
-template <typename Type, typename Tag, int kMatrices>
-BN_DEVICE void WriteTile(const Parameters& p, const Seat& seat, const Multiplier& multiplier,
-                         const Epilogue& epilogue, const Output& output,
-                         const Lanes<Type, Affine>& affine, const Tile& tile) {
+template <typename Element, typename Tag, int kMatrices, typename Type = Eight<Element>>
+BN_DEVICE void WriteTile(const Parameters& p, const Seat& seat,
+                         const Multiplier<Element>& multiplier, const Epilogue& epilogue,
+                         const Output& output, const Lanes<Type, Affine>& affine,
+                         const Tile& tile) {
   const LoadSide<Type, typename Tag::Activations> norm(epilogue, p.problem.activation.parameter,
                                                        affine);
   const bool wide_residual = epilogue.Has(E::kWideResidual);
@@ -59,7 +60,8 @@ BN_DEVICE void WriteTile(const Parameters& p, const Seat& seat, const Multiplier
           LoadPacket(source + kPacketBytes, residual[i][1].words, CachePolicy::Drop(), inside(i));
       });
     }
-    const Results<kBands> product = multiplier.Product<Type, kBands, kMatrices>(tile.stage(), band);
+    const Results<kBands> product =
+        multiplier.template Product<kBands, kMatrices>(tile.stage(), band);
 
     Unrolled<kPackets>([&](int i) BN_INLINE {
       const Beside<Type> beside{
@@ -88,30 +90,18 @@ void LinearNormalise(BN_PARAMETER Parameters p) {
   Ring ring(plan, seat, inputs);
   ShareAffine(p, seat);
   AppendOnes<Type>(p);
-  LoadWeights(p, seat);
+  LoadWeights<Type>(p, seat);
   SyncBlock();
-  const Lanes<Type, Affine> affine = AffineAt<Type>(plan, seat.column);
-  const Multiplier multiplier(plan, seat);
+  const auto affine = AffineAt<Eight<Type>>(plan, seat.column);
+  const Multiplier<Type> multiplier(plan, seat);
   const Output output{p.problem.channels, p.buffers.residual, p.buffers.y};
   Specialise<AllActivations>(
       Possible<Type>(p.epilogue), Epilogues{}, [&](const Epilogue& epilogue, auto tag) BN_INLINE {
         ring.ForEachTile(plan, seat, inputs, [&](const Tile& tile) BN_INLINE {
-          WriteTile<Type, decltype(tag), 1>(p, seat, multiplier, epilogue, output, affine, tile);
+          WriteTile<Type, decltype(tag), 1>(p, seat, multiplier, InLanesOf<Type>(epilogue), output,
+                                            affine, tile);
         });
       });
-}
-
-// Eight entries of the matrix that the algebra kernel leaves, which is symmetric.
-template <typename Type>
-BN_DEVICE Lanes<Type> CorrectionAt(const Parameters& p, const Seat& seat, int input, int column) {
-  const int inputs = p.problem.inputs;
-  const int channel = seat.slice * p.plan.slice_columns + column;
-  const float* source = static_cast<const float*>(p.workspace) + input * inputs + channel;
-  Packet halves[2] = {};
-  Unrolled<2>([&](int half) {
-    LoadConstantPacket(source + 4 * half, halves[half].words, input < inputs && channel < inputs);
-  });
-  return Widen<Type>(true, &halves[0], &halves[1]);
 }
 
 // dx = direct - x Q - b. Q is split into two matrices of x's type, since its terms may cancel.
@@ -122,43 +112,45 @@ void LinearCorrect(BN_PARAMETER Parameters p) {
   const Seat seat(plan);
   const InputShare inputs(p);
   Ring ring(plan, seat, inputs);
+  const int width = p.problem.inputs;
+  // The algebra kernel leaves Q, which is symmetric.
   const auto entries = [&](int input, int column) {
-    return CorrectionAt<Type>(p, seat, input, column);
+    const int channel = seat.slice * plan.slice_columns + column;
+    const auto eight =
+        EightAt<Float32>(p.workspace, input * width + channel, input < width && channel < width);
+    Lanes<Eight<Type>> lanes;
+    Unrolled<kLanes>([&](int lane) { lanes[lane] = eight[lane]; });
+    return lanes;
   };
   const float unit = UnitOfMatrix<Type>(plan, entries);
-  const int width = p.problem.inputs;
   const float* constants = static_cast<const float*>(p.workspace) + width * width + seat.channel;
-  Lanes<Type, Affine> affine;
-  ForEachLane<Type>(
+  Lanes<Eight<Type>, Affine> affine;
+  Unrolled<kLanes>(
       [&](int lane) { affine[lane] = {0, -unit, seat.channel < width ? -constants[lane] : 0}; });
   AppendOnes<Type>(p);
   ForEachSlicePacket(plan, plan.depth, [&](int input, int column) {
-    Lanes<Type> rest = entries(input, column);
-    ForEachLane<Type>([&](int lane) { rest[lane] *= 1 / unit; });
-    const Packet rounded = Narrow(rest);
-    const Lanes<Type> taken = Widen<Type>(rounded);
-    ForEachLane<Type>([&](int lane) { rest[lane] -= taken[lane]; });
-    StoreWeights(plan, input, column, rounded);
-    StoreWeights(plan, plan.depth + input, column, Narrow(rest));
+    auto rest = entries(input, column);
+    for (float& value : rest.values) value *= 1 / unit;
+    StoreWeights<Type>(plan, 0, input, column, rest);
+    for (float& value : rest.values) value -= FactorOf<Type>(value);
+    StoreWeights<Type>(plan, 1, input, column, rest);
   });
-  const Multiplier multiplier(plan, seat);
+  const Multiplier<Type> multiplier(plan, seat);
   const Output output{width, p.buffers.direct, p.buffers.dx};
   ring.ForEachTile(plan, seat, inputs, [&](const Tile& tile) BN_INLINE {
     using Tag = Known<None, E::kResidual>;
-    WriteTile<Type, Tag, 2>(p, seat, multiplier, Tag::Get(), output, affine, tile);
+    WriteTile<Type, Tag, 2>(p, seat, multiplier, InLanesOf<Type>(Tag::Get()), output, affine, tile);
   });
 }
 
 }  // namespace
 
 Kernel NormaliseKernel(DataType type) {
-  return WithHalfType(type,
-                      [](auto element) -> Kernel { return LinearNormalise<decltype(element)>; });
+  return WithType(type, [](auto element) -> Kernel { return LinearNormalise<decltype(element)>; });
 }
 
 Kernel CorrectKernel(DataType type) {
-  return WithHalfType(type,
-                      [](auto element) -> Kernel { return LinearCorrect<decltype(element)>; });
+  return WithType(type, [](auto element) -> Kernel { return LinearCorrect<decltype(element)>; });
 }
 
 }  // namespace bn::cuda::linear

@@ -27,7 +27,7 @@ BN_DEVICE bool ChooseShift(const Parameters& p) {
       highest = fmaxf(highest, value);
     });
     const bool is_far = highest - lowest < 0.5f * fminf(fabsf(lowest), fabsf(highest));
-    const float shift = is_far ? Rounded<Type>(lowest + 0.5f * (highest - lowest)) : 0;
+    const float shift = is_far ? FactorOf<Type>(lowest + 0.5f * (highest - lowest)) : 0;
     (&SharedAt<float>(p.plan.shifts))[input] = shift;
     if (BlockIndex() == 0)
       p.buffers.products[Products{inputs, p.problem.channels}.shift() + input] = shift;
@@ -36,12 +36,14 @@ BN_DEVICE bool ChooseShift(const Parameters& p) {
   return AnyInBlock(any);
 }
 
+// This also rounds float32, as the forward product did.
 template <typename Type>
 BN_DEVICE void SubtractShift(const Plan& plan, const InputShare& share, const Tile& tile) {
-  const auto* packets = &SharedAt<Packet>(plan.shifts + share.Column() * sizeof(float));
-  const Lanes<Type> shifts = Widen<Type>(true, packets, packets + 1);
+  const auto* packets =
+      &SharedAt<Packet>(plan.shifts + share.PacketInRow() * kLanesOf<Type> * sizeof(float));
+  const Lanes<Type> shifts = Widen<Type>(!kIsFloat<Type>, packets, packets + 1);
   share.ForEach(tile.stage(), tile.Rows(plan), [&](int, Packet& slot) {
-    Lanes<Type> x = Widen<Type>(slot);
+    Lanes<Type> x = Widen<Type>(Factors<Type>(slot));
     ForEachLane<Type>([&](int lane) { x[lane] -= shifts[lane]; });
     slot = Narrow(x);
   });
@@ -72,25 +74,39 @@ struct Strips {
   int gram_column;
 };
 
-template <int kStrips>
+// In float32, two strips of g share 32 columns: the first four lanes of each thread, and the
+// others.
+template <typename Type>
+BN_DEVICE int ColumnOfG(int strip_start, int within) {
+  if constexpr (!kIsFloat<Type>) return strip_start + within;
+  return strip_start / kWarpColumns * kWarpColumns + strip_start % kWarpColumns / 4 +
+         within / 4 * kLanes + within % 4;
+}
+
+template <typename Type>
+BN_DEVICE int OffsetOfG(const Plan& plan, int strip_start) {
+  if constexpr (!kIsFloat<Type>) return strip_start * kLaneBytes;
+  return strip_start / kWarpColumns * kWarpColumns * kLaneBytes +
+         (strip_start & kStripColumns ? plan.plane_bytes : 0);
+}
+
+template <typename Type, int kStrips>
 BN_DEVICE void StoreProducts(const Parameters& p, const float (&sums)[kStrips][4][4]) {
   // Found again here, because registers are too few to keep them.
   const Seat seat(p.plan);
   const Strips strips(p.plan, seat);
   const Products layout{p.problem.inputs, p.problem.channels};
   float* const part = static_cast<float*>(p.workspace) + seat.row_block * layout.size();
-  const int input = strips.first_input + LaneIndex() % 4 * 2;
-  Unrolled<2 * kStrips>([&](int index) {
-    const int i = index / 2;
+  Unrolled<kStrips>([&](int i) {
     const bool is_own = i < strips.own;
-    const int column = (is_own ? seat.slice * p.plan.slice_columns + strips.own_column
-                               : layout.channels + strips.gram_column) +
-                       8 * index + LaneIndex() / 4;
-    if (column >= layout.channels + (is_own ? 0 : layout.inputs + 1)) return;
-    auto* const pairs = reinterpret_cast<Pair<float>*>(part + layout.Row(column) + input);
-    Unrolled<4>([&](int j) {
-      const float* pair = &sums[i][j][index % 2 * 2];
-      if (input + 8 * j < layout.inputs) pairs[4 * j] = {pair[0], pair[1]};
+    const int start = i * kStripColumns + (is_own ? strips.own_column : strips.gram_column);
+    Transposed<Type>::ForEachPair(sums[i], [&](int half, int in_panel, float a, float b) {
+      const int within = Transposed<Type>::ColumnOfStrip(half);
+      const int input = strips.first_input + in_panel;
+      const int column = is_own ? seat.slice * p.plan.slice_columns + ColumnOfG<Type>(start, within)
+                                : layout.channels + start + within;
+      if (column < layout.channels + (is_own ? 0 : layout.inputs + 1) && input < layout.inputs)
+        *reinterpret_cast<Pair<float>*>(part + layout.Row(column) + input) = {a, b};
     });
   });
 }
@@ -105,35 +121,31 @@ BN_DEVICE void SumProducts(const Parameters& p, const Strips& strips, ForEachTil
     SumProducts<Type, kStrips - 1>(p, strips, for_each_tile);
   } else {
     const Plan& plan = p.plan;
-    const int lane = LaneIndex();
-    const int row = lane % 8 + lane / 16 * 8;
-    const int first_right =
-        lane % 16 * plan.x_pitch + (strips.first_input + lane / 16 * kLanes) * kElementBytes;
-    const int first_own = plan.first_plane + row * plan.slice_pitch +
-                          (strips.own_column + (lane & 8)) * kElementBytes;
-    const int first_gram = row * plan.x_pitch + (strips.gram_column + (lane & 8)) * kElementBytes;
+    using Factor = Transposed<Type>;
+    const int first_right = Factor::InPanel(plan.x_pitch) + strips.first_input * kBytesOf<Type>;
+    const int first_own = plan.first_plane + Factor::InStrip(plan.slice_pitch);
+    const int first_gram = Factor::InStrip(plan.x_pitch) + strips.gram_column * kBytesOf<Type>;
     float sums[kStrips][4][4] = {};
     for_each_tile([&](const Tile& tile) BN_INLINE {
       int in_x = tile.stage();
       int in_plane = tile.stage();
 #pragma unroll 1
-      for (int left = plan.tile_rows; left > 0; left -= kBandRows) {
-        uint32_t right[2][4];
-        Unrolled<2>([&](int half) {
-          LoadMatrices<true>(&SharedAt<char>(first_right + in_x + half * 2 * kPacketBytes),
-                             right[half]);
-        });
+      for (int left = plan.tile_rows; left > 0; left -= Factor::kRows) {
+        const auto panel = Factor::LoadPanel(first_right + in_x, plan.x_pitch);
         Unrolled<kStrips>([&](int i) {
-          const int first = i < strips.own ? first_own + in_plane : first_gram + in_x;
-          uint32_t strip[4];
-          LoadMatrices<true>(&SharedAt<char>(first + i * kStripColumns * kElementBytes), strip);
-          MultiplyBand<Type>(strip, right, sums[i]);
+          const int start = i * kStripColumns;
+          const bool is_own = i < strips.own;
+          const int offset =
+              is_own ? first_own + in_plane + OffsetOfG<Type>(plan, strips.own_column + start)
+                     : first_gram + in_x + start * kBytesOf<Type>;
+          const auto strip = Factor::LoadStrip(offset, is_own ? plan.slice_pitch : plan.x_pitch);
+          Factor::MultiplyAdd(strip, panel, sums[i]);
         });
-        in_x += kBandRows * plan.x_pitch;
-        in_plane += kBandRows * plan.slice_pitch;
+        in_x += Factor::kRows * plan.x_pitch;
+        in_plane += Factor::kRows * plan.slice_pitch;
       }
     });
-    StoreProducts(p, sums);
+    StoreProducts<Type>(p, sums);
   }
 }
 

@@ -73,10 +73,10 @@ class InputShare {
   BN_DEVICE explicit InputShare(const Parameters& p) : p_(p) {
     const int row = p.plan.input_packets.Quotient(ThreadIndex());
     first_row_ = row < p.plan.input_rows ? row : p.plan.tile_rows;
-    offset_ = row * p.plan.x_pitch + Column() * kElementBytes;
+    offset_ = row * p.plan.x_pitch + PacketInRow() * kPacketBytes;
   }
 
-  BN_DEVICE int Column() const { return p_.plan.input_packets.Remainder(ThreadIndex()) * kLanes; }
+  BN_DEVICE int PacketInRow() const { return p_.plan.input_packets.Remainder(ThreadIndex()); }
 
   // Calls `visit(row, packet)` for those in the first `rows` rows.
   template <typename Visit>
@@ -118,7 +118,7 @@ BN_DEVICE void AppendOnes(const Parameters& p) {
   for (int stage = 0; stage <= plan.last_stage; stage += plan.stage_bytes) {
 #pragma unroll 1
     for (int row = ThreadIndex(); row < plan.tile_rows; row += BlockThreads()) {
-      const int offset = row * plan.x_pitch + p.problem.inputs * kElementBytes;
+      const int offset = row * plan.x_pitch + p.problem.inputs * kBytesOf<Type>;
       SharedAt<Packet>(stage + offset) = {{word, word, word, word}};
     }
   }

@@ -18,34 +18,49 @@ BN_DEVICE void ForEachSlicePacket(const Plan& plan, int inputs, Visit visit) {
   }
 }
 
-// The tensor cores give a thread two columns of every eight. So the words of each 32 columns are
-// stored transposed, which makes a thread's results a packet.
-BN_DEVICE int WeightWord(const Plan& plan, int input, int column, int word) {
-  const int packet = column % kWarpColumns / kLanes;
-  return plan.weights + input * plan.slice_pitch +
-         column / kWarpColumns * kWarpColumns * kElementBytes +
-         (word * 4 + packet) * static_cast<int>(sizeof(uint32_t));
-}
-
-BN_DEVICE void StoreWeights(const Plan& plan, int input, int column, const Packet& packet) {
-  Unrolled<4>([&](int word) {
-    SharedAt<uint32_t>(WeightWord(plan, input, column, word)) = packet.words[word];
+// The tensor cores give a thread two columns of every eight. So the pairs of each 32 columns are
+// stored transposed, which makes a thread's results neighbours. `LoadMatrices` cannot transpose
+// float32, which therefore has a row for each column.
+template <typename Type>
+BN_DEVICE void StoreWeights(const Plan& plan, int matrix, int input, int column,
+                            const Lanes<Eight<Type>>& weights) {
+  const int start = plan.weights + matrix * plan.matrix_bytes;
+  Unrolled<4>([&](int pair) {
+    const int place = column / kWarpColumns * kWarpColumns + 8 * pair + column % kWarpColumns / 4;
+    if constexpr (kIsFloat<Type>) {
+      Unrolled<2>([&](int i) {
+        SharedAt<float>(start + (place + i) * plan.x_pitch + input * sizeof(float)) =
+            FactorOf<Type>(weights[2 * pair + i]);
+      });
+    } else {
+      SharedAt<uint32_t>(start + input * plan.slice_pitch + place * kLaneBytes) =
+          Type::Narrow(&weights[2 * pair]);
+    }
   });
 }
 
-// Weights outside the matrix are zeros.
-BN_DEVICE Packet WeightsAt(const Parameters& p, const Seat& seat, int input, int column) {
-  const int channel = seat.slice * p.plan.slice_columns + column;
-  const auto* weights = static_cast<const uint16_t*>(p.buffers.weights);
-  Packet packet{};
-  LoadConstantPacket(weights + int64_t{input} * p.problem.channels + channel, packet.words,
-                     input < p.problem.inputs && channel < p.problem.channels);
-  return packet;
+// Eight values of a matrix, or zeros unless they are `inside` it.
+template <typename Type>
+BN_DEVICE Lanes<Eight<Type>> EightAt(const void* matrix, int64_t element, bool inside) {
+  const auto* source = static_cast<const typename Type::Bits*>(matrix) + element;
+  Packet packets[2] = {};
+  Unrolled<kBytesOf<Type> / 2>(
+      [&](int i) { LoadConstantPacket(source + 4 * i, packets[i].words, inside); });
+  return Widen<Eight<Type>>(kIsFloat<Type>, &packets[0], &packets[1]);
 }
 
+template <typename Type>
+BN_DEVICE Lanes<Eight<Type>> WeightsAt(const Parameters& p, const Seat& seat, int input,
+                                       int column) {
+  const int channel = seat.slice * p.plan.slice_columns + column;
+  return EightAt<Type>(p.buffers.weights, int64_t{input} * p.problem.channels + channel,
+                       input < p.problem.inputs && channel < p.problem.channels);
+}
+
+template <typename Type>
 BN_DEVICE void LoadWeights(const Parameters& p, const Seat& seat) {
   ForEachSlicePacket(p.plan, p.plan.depth, [&](int input, int column) {
-    StoreWeights(p.plan, input, column, WeightsAt(p, seat, input, column));
+    StoreWeights<Type>(p.plan, 0, input, column, WeightsAt<Type>(p, seat, input, column));
   });
 }
 
@@ -56,8 +71,7 @@ BN_DEVICE float UnitOfMatrix(const Plan& plan, Entries entries) {
   if constexpr (!std::is_same_v<Type, Float16>) return 1;
   float largest = 1e-30f;
   ForEachSlicePacket(plan, plan.depth, [&](int input, int column) {
-    const Lanes<Type> values = entries(input, column);
-    ForEachLane<Type>([&](int lane) { largest = fmaxf(largest, fabsf(values[lane])); });
+    for (const float value : entries(input, column).values) largest = fmaxf(largest, fabsf(value));
   });
 #pragma unroll
   for (int distance = 1; distance < kWarpThreads; distance *= 2) {
@@ -115,37 +129,43 @@ struct Results {
 };
 
 // Multiplies bands of x with the warp's columns of the matrices in shared memory.
+template <typename Type>
 class Multiplier {
  public:
   BN_DEVICE Multiplier(const Plan& plan, const Seat& seat) : plan_(plan) {
     const int lane = LaneIndex();
     const int packet = lane / 16 * kPacketBytes;
     x_ = KeptInRegister((seat.warp_row + RowOfQuad(lane % 8) + (lane & 8)) * plan.x_pitch + packet);
-    weights_ =
-        plan.weights + lane % 16 * plan.slice_pitch + seat.warp_column * kElementBytes + packet;
+    const int column = seat.warp_column + lane % 8 + lane / 16 * 8;
+    weights_ = plan.weights + (kIsFloat<Type> ? column * plan.x_pitch + (lane & 8) * 2
+                                              : lane % 16 * plan.slice_pitch +
+                                                    seat.warp_column * kLaneBytes + packet);
   }
 
   // From the warp's `first_band` on, with the sum of the matrices.
-  template <typename Type, int kBands, int kMatrices = 1>
+  template <int kBands, int kMatrices = 1>
   BN_DEVICE Results<kBands> Product(int stage, int first_band) const {
+    constexpr int kStepInputs = kStepBytes / kBytesOf<Type>;
     Results<kBands> results;
     int x = stage + x_ + first_band * kBandRows * plan_.x_pitch;
     int weights = weights_;
     const auto step = [&]() BN_INLINE {
       uint32_t right[kMatrices][2][4];
       Unrolled<2 * kMatrices>([&](int i) {
-        const int offset = i / 2 * plan_.depth * plan_.slice_pitch + i % 2 * 2 * kPacketBytes;
-        LoadMatrices<true>(&SharedAt<char>(weights + offset), right[i / 2][i % 2]);
+        const int offset =
+            i / 2 * plan_.matrix_bytes + i % 2 * 16 * (kIsFloat<Type> ? plan_.x_pitch : kLaneBytes);
+        LoadMatrices<!kIsFloat<Type>>(&SharedAt<char>(weights + offset), right[i / 2][i % 2]);
       });
       uint32_t left[kBands][4];
       Unrolled<kBands>([&](int band) {
         LoadMatrices<false>(&SharedAt<char>(x + band * kBandRows * plan_.x_pitch), left[band]);
+        for (uint32_t& word : left[band]) word = Type::Factor(word);
       });
       Unrolled<kMatrices * kBands>([&](int i) {
         MultiplyBand<Type>(left[i % kBands], right[i / kBands], results.values[i % kBands]);
       });
-      x += kStepInputs * kElementBytes;
-      weights += kStepInputs * plan_.slice_pitch;
+      x += kStepBytes;
+      weights += kIsFloat<Type> ? kStepBytes : kStepInputs * plan_.slice_pitch;
     };
     // Apart from the loop, so that the results need not be cleared.
     step();

@@ -24,7 +24,7 @@ struct Place {
         row(tile.FirstRow(p.plan) + seat.row),
         element(row * p.problem.channels + seat.channel),
         slot(tile.stage() + p.plan.first_plane + seat.row * p.plan.slice_pitch +
-             seat.column * kElementBytes),
+             seat.column * kLaneBytes),
         gate(tile.stage() + p.plan.gate_words + ThreadIndex() * sizeof(uint32_t)),
         rows_left(seat.channel < p.problem.channels ? tile.Rows(p.plan) - seat.row : 0) {}
 
@@ -97,22 +97,29 @@ BN_DEVICE void FetchCotangents(const Parameters& p, const Epilogue& epilogue, Pl
   }
 }
 
+template <typename Type>
+struct CotangentSums {
+  Lanes<Type> rounded;  // As the products see them, which must cancel against these.
+  Lanes<Type> lost;     // By that rounding, in float32, where the unfused dbias has none.
+};
+
 // Turns the thread's packets of dy into g, in place, and adds them to `sums`.
-template <typename Type, typename Tag>
-BN_DEVICE void PullBack(const Parameters& p, const Epilogue& epilogue, const Multiplier& multiplier,
-                        const Lanes<Type, Affine>& affine, int stage, Place place,
-                        Lanes<Type>& sums) {
+template <typename Element, typename Tag, typename Type = Eight<Element>>
+BN_DEVICE void PullBack(const Parameters& p, const Epilogue& epilogue,
+                        const Multiplier<Element>& multiplier, const Lanes<Type, Affine>& affine,
+                        int stage, Place place, CotangentSums<Type>& sums) {
   const Buffers& buffers = p.buffers;
   const LoadSide<Type, typename Tag::Activations> norm(epilogue, p.problem.activation.parameter,
                                                        affine);
 #pragma unroll 1
   for (int band = 0; band < p.plan.bands; ++band) {
     Results<1> product;
-    if (norm.SlopeNeedsX()) product = multiplier.Product<Type, 1>(stage, band);
+    if (norm.SlopeNeedsX()) product = multiplier.template Product<1>(stage, band);
     // The two packets go step by step together, so that each hides the other's latency.
     Place places[] = {place, place};
     places[1].ToNext();
-    Packet rounded[2];
+    constexpr int kPlanes = kBytesOf<Element> / kLaneBytes;
+    Packet rounded[2][kPlanes];
     Unrolled<2>([&](int half) BN_INLINE {
       const Place& at = places[half];
       const Beside<Type> beside(epilogue, at);
@@ -123,21 +130,30 @@ BN_DEVICE void PullBack(const Parameters& p, const Epilogue& epilogue, const Mul
                    at.IsInside());
       }
       norm.AlongBranch(dz, beside);
-      rounded[half] = Narrow(dz);
       // All ones inside. As a select, this would become a branch around the work above.
       const uint32_t mask = -at.rows_left >> 31;
-      for (uint32_t& word : rounded[half].words) word &= mask;
+      Unrolled<4 * kPlanes>([&](int i) {
+        rounded[half][i / 4].words[i % 4] =
+            Element::Factor(Element::Narrow(&dz[2 * i / kPlanes])) & mask;
+        if constexpr (kIsFloat<Element>) {
+          const float whole = FloatFromBits(BitsOfFloat(dz[i]) & mask);
+          // An infinity loses nothing.
+          const float lost = whole - FloatFromBits(rounded[half][i / 4].words[i % 4]);
+          sums.lost[i] += fabsf(lost) < INFINITY ? lost : 0;
+        }
+      });
     });
-    // The sums must be those of the rounded values, which the products see.
+    const auto g = [&](int half) {
+      return Widen<Type>(kIsFloat<Element>, &rounded[half][0], &rounded[half][kPlanes - 1]);
+    };
     Unrolled<2>([&](int half) {
-      *places[half].In(0) = rounded[half];
-      AddTo(sums, Widen<Type>(rounded[half]));
+      Unrolled<kPlanes>([&](int plane) { *places[half].In(plane) = rounded[half][plane]; });
+      AddTo(sums.rounded, g(half));
     });
     if (p.plan.writes_scaled) {
       Unrolled<2>([&](int half) {
-        const Lanes<Type> g = norm.DirectTerm(Widen<Type>(rounded[half]));
-        StoreLanes(buffers.scaled, places[half].element, false, g, CachePolicy::Keep(),
-                   places[half].IsInside());
+        StoreLanes(buffers.scaled, places[half].element, kIsFloat<Element>,
+                   norm.DirectTerm(g(half)), CachePolicy::Keep(), places[half].IsInside());
       });
     }
     Unrolled<2>([&](int) { place.ToNext(); });
@@ -183,27 +199,30 @@ void LinearSums(BN_PARAMETER Parameters p) {
   const InputShare inputs(p);
   const auto fetch = [&](const Epilogue& epilogue, const Tile& tile) BN_INLINE {
     inputs(tile);
-    FetchCotangents(p, epilogue, Place(p, seat, tile));
+    FetchCotangents(p, InLanesOf<Type>(epilogue), Place(p, seat, tile));
   };
   Ring ring(plan, seat, [&](const Tile& tile) BN_INLINE {
     if (owns_bands) fetch(actual, tile);
   });
   ShareAffine(p, seat);
   AppendOnes<Type>(p);
-  if (plan.scaled > plan.weights) LoadWeights(p, seat);
-  const bool shifts = ChooseShift<Type>(p);
-  const float unit = plan.direct_parts ? LoadScaledWeights<Type>(p, seat) : 1;
-  float* const table = &SharedAt<float>(plan.sums);
+  if (plan.scaled > plan.weights) LoadWeights<Type>(p, seat);
+  const bool shifts = ChooseShift<Type>(p) || kIsFloat<Type>;
+  const bool has_direct = !kIsFloat<Type> && plan.direct_parts;
+  const float unit = has_direct ? LoadScaledWeights<Eight<Type>>(p, seat) : 1;
+  auto* const table = &SharedAt<Pair<float>>(plan.sums);
 
   if (owns_bands) {
-    const Multiplier multiplier(plan, seat);
-    const Lanes<Type, Affine> affine = AffineAt<Type>(plan, seat.column);
-    Lanes<Type> sums{};
+    const Multiplier<Type> multiplier(plan, seat);
+    const auto affine = AffineAt<Eight<Type>>(plan, seat.column);
+    CotangentSums<Eight<Type>> sums{};
     const auto shift = [&](const Tile& tile) BN_INLINE { SubtractShift<Type>(plan, inputs, tile); };
     const auto finish = [&](const Tile& tile) BN_INLINE {
-      const float known_unit = std::is_same_v<Type, Float16> ? unit : 1;
-      if (plan.direct_inputs == 16) WriteDirectTerm<Type, 1>(p, seat, tile, known_unit);
-      if (plan.direct_inputs == 32) WriteDirectTerm<Type, 2>(p, seat, tile, known_unit);
+      if constexpr (!kIsFloat<Type>) {
+        const float known_unit = std::is_same_v<Type, Float16> ? unit : 1;
+        if (plan.direct_inputs == 16) WriteDirectTerm<Type, 1>(p, seat, tile, known_unit);
+        if (plan.direct_inputs == 32) WriteDirectTerm<Type, 2>(p, seat, tile, known_unit);
+      }
     };
     Specialise<AllActivations>(actual, Epilogues{}, [&](const Epilogue& e, auto tag) BN_INLINE {
       const auto fetch_next = [&]() BN_INLINE {
@@ -211,12 +230,14 @@ void LinearSums(BN_PARAMETER Parameters p) {
       };
       const auto start = [&](const Tile& tile) BN_INLINE {
         const Place place(p, seat, tile);
-        PullBack<Type, decltype(tag)>(p, e, multiplier, affine, tile.stage(), place, sums);
+        PullBack<Type, decltype(tag)>(p, InLanesOf<Type>(e), multiplier, affine, tile.stage(),
+                                      place, sums);
       };
       KeepInStep(plan, seat, shifts, fetch_next, start, shift, finish);
     });
-    ForEachLane<Type>([&](int lane) {
-      const float sum = SumOverQuads(sums[lane]);
+    Unrolled<kLanes>([&](int lane) {
+      const Pair<float> sum{SumOverQuads(sums.rounded[lane]),
+                            kIsFloat<Type> ? SumOverQuads(sums.lost[lane]) : 0};
       if (LaneIndex() < 4) table[seat.row_warp * plan.slice_columns + seat.column + lane] = sum;
     });
   } else {
@@ -230,18 +251,21 @@ void LinearSums(BN_PARAMETER Parameters p) {
   const Seat end(plan);
   const int channel = end.slice * plan.slice_columns + ThreadIndex();
   if (ThreadIndex() >= plan.slice_columns || channel >= p.problem.channels) return;
-  float total = 0;
-  for (int warp = 0; warp < plan.row_warps; ++warp)
-    total += table[warp * plan.slice_columns + ThreadIndex()];
+  Pair<float> total{};
+  for (int warp = 0; warp < plan.row_warps; ++warp) {
+    const Pair<float> own = table[warp * plan.slice_columns + ThreadIndex()];
+    total = {total.first + own.first, total.second + own.second};
+  }
   const Products layout{p.problem.inputs, p.problem.channels};
   float* const part = static_cast<float*>(p.workspace) + end.row_block * layout.size();
-  part[layout.cotangent_sums() + channel] = total;
+  part[layout.cotangent_sums() + channel] = total.first;
+  part[layout.offsets() + channel] = total.second;
 }
 
 }  // namespace
 
 Kernel SumsKernel(DataType type) {
-  return WithHalfType(type, [](auto element) -> Kernel { return LinearSums<decltype(element)>; });
+  return WithType(type, [](auto element) -> Kernel { return LinearSums<decltype(element)>; });
 }
 
 }  // namespace bn::cuda::linear

@@ -14,11 +14,11 @@ constexpr int kSchedulers = 4;
 
 // The issue slots that a warp with bands takes for one tile.
 double SlotsOfBands(const Work& work, const Plan& plan) {
-  const double steps = plan.depth / kStepInputs;
+  const double steps = plan.depth * work.element_bytes / kStepBytes;
   double band = 78.0 * work.tensors + 148 * (work.activation_cost - 1);
   if (work.pass == Pass::kSums) {
     band += 88 + 42 * steps * work.repeats_product +
-            53.0 * plan.direct_parts * plan.direct_inputs / kStepInputs;
+            53.0 * plan.direct_parts * plan.direct_inputs / kStripColumns;
   } else {
     band += 23 * steps * (work.pass == Pass::kCorrect ? 2 : 1) + 50 * (work.pass == Pass::kMoments);
   }
@@ -32,7 +32,7 @@ double Overlapped(double a, double b, double c = 0) {
 
 double ClocksPerTile(const Work& work, const Plan& plan, int waves) {
   const double bands = SlotsOfBands(work, plan);
-  const double strips = 7.4 * plan.tile_rows / kBandRows * plan.strips;
+  const double strips = 3.7 * work.element_bytes * plan.tile_rows / kBandRows * plan.strips;
   const double slots = bands * CeilDiv(waves * plan.band_warps, kSchedulers) +
                        strips * waves * (plan.warps - plan.band_warps) / kSchedulers;
   // The warps of one block all want the same unit at the same time.
@@ -47,7 +47,8 @@ double EstimateMicroseconds(const Work& work, const DeviceLimits& device, const 
   const int waves = CeilDiv(plan.slices * plan.row_blocks, device.multiprocessors);
   // Slices after the first find x in L2.
   const double inputs = work.inputs * (1 + work.direct + 0.26 * (plan.slices - 1));
-  const double bytes = kElementBytes * work.rows * (inputs + work.tensors * work.columns);
+  const double bytes =
+      work.rows * (work.element_bytes * inputs + kLaneBytes * work.tensors * work.columns);
   const double walk = Overlapped(bytes / (0.83 * device.bytes_per_microsecond),
                                  CeilDiv(plan.tiles, plan.row_blocks) *
                                      ClocksPerTile(work, plan, waves) / kClocksPerMicrosecond);

@@ -11,12 +11,9 @@
 namespace bn::cuda::linear {
 namespace {
 
-constexpr int kReservedPerBlock = 1024;
 constexpr int kMostAhead = 3;
 constexpr int kMostStripWarps = 6;
 constexpr int64_t kMostTiles = 1 << 30;
-
-int RoundUp(int value, int multiple) { return CeilDiv(value, multiple) * multiple; }
 
 // What one block leaves in the workspace, together with those of the other slices.
 int64_t PartBytes(const Work& work) {
@@ -52,8 +49,10 @@ bool DivideProducts(const Work& work, Plan& plan) {
 
 void LayOut(const Work& work, Plan& plan) {
   constexpr int kWordBytes = 4;
-  plan.x_pitch = plan.depth * kElementBytes + kPacketBytes;
-  plan.slice_pitch = plan.slice_columns * kElementBytes + kPacketBytes;
+  plan.x_pitch = plan.depth * work.element_bytes + kPacketBytes;
+  plan.slice_pitch = plan.slice_columns * kLaneBytes + kPacketBytes;
+  plan.matrix_bytes =
+      work.element_bytes == 2 ? plan.depth * plan.slice_pitch : plan.slice_columns * plan.x_pitch;
   plan.first_plane = plan.tile_rows * plan.x_pitch;
   plan.plane_bytes = plan.tile_rows * plan.slice_pitch;
   plan.gate_words = plan.first_plane + work.planes * plan.plane_bytes;
@@ -68,11 +67,11 @@ void LayOut(const Work& work, Plan& plan) {
   // The correction multiplies by two matrices, which add up to one of higher precision.
   const int matrices =
       work.pass == Pass::kCorrect ? 2 : work.pass != Pass::kSums || work.repeats_product;
-  plan.weights = append(matrices * plan.depth * plan.slice_pitch);
+  plan.weights = append(matrices * plan.matrix_bytes);
   plan.scaled = append(plan.direct_parts * plan.direct_inputs * plan.slice_pitch);
   plan.affine = append(3 * plan.slice_columns * kWordBytes);
   plan.shifts = append(plan.depth * kWordBytes);
-  plan.sums = append(summaries * kWordBytes);
+  plan.sums = append(2 * summaries * kWordBytes);
   plan.maxima = append(kMostWarps * kWordBytes);
 }
 
@@ -95,7 +94,7 @@ std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
                              const Geometry& geometry) {
   Plan plan{};
   static_cast<Geometry&>(plan) = geometry;
-  plan.depth = RoundUp(work.inputs, kStepInputs);
+  plan.depth = RoundUp(work.inputs, kStepBytes / work.element_bytes);
   plan.band_warps = geometry.column_warps * geometry.row_warps;
   plan.tile_rows = geometry.row_warps * geometry.bands * kBandRows;
   plan.slice_columns = geometry.column_warps * kWarpColumns;
@@ -104,15 +103,12 @@ std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
   plan.tiles = static_cast<int>(tiles);
   plan.last_rows = static_cast<int>(work.rows - (tiles - 1) * plan.tile_rows);
   plan.ahead = geometry.stages - 1;
-  plan.input_packets = Divisor(work.inputs / kLanes);
+  plan.input_packets = Divisor(work.inputs * work.element_bytes / kPacketBytes);
   plan.input_rows = plan.band_warps * kWarpThreads / plan.input_packets.value();
   if (tiles > kMostTiles || plan.input_rows == 0) return std::nullopt;
   if (work.pass == Pass::kSums && !DivideProducts(work, plan)) return std::nullopt;
   LayOut(work, plan);
-  if ((plan.bytes + kReservedPerBlock) * geometry.resident >
-      device.shared_bytes + kReservedPerBlock) {
-    return std::nullopt;
-  }
+  if (device.BlocksWithShared(plan.bytes) < geometry.resident) return std::nullopt;
 
   int64_t row_blocks = std::max(1, device.multiprocessors * geometry.resident / plan.slices);
   if (PartBytes(work) > 0)
@@ -150,10 +146,11 @@ std::vector<Plan> CandidatePlans(const Work& work, const DeviceLimits& device) {
 
 Plan ChoosePlan(const Work& work, const DeviceLimits& device) {
   constexpr size_t kMostRemembered = 4096;
-  const auto key = std::make_tuple(
-      work.pass, work.rows, work.inputs, work.columns, work.tensors, work.activation_cost,
-      work.workspace_bytes, work.planes, work.gated, work.repeats_product, work.direct, work.scaled,
-      device.multiprocessors, device.shared_bytes, device.bytes_per_microsecond);
+  const auto key =
+      std::make_tuple(work.pass, work.rows, work.inputs, work.columns, work.element_bytes,
+                      work.tensors, work.activation_cost, work.workspace_bytes, work.planes,
+                      work.gated, work.repeats_product, work.direct, work.scaled,
+                      device.multiprocessors, device.shared_bytes, device.bytes_per_microsecond);
   static std::mutex mutex;
   static std::map<std::decay_t<decltype(key)>, Plan> chosen;
   const std::lock_guard lock(mutex);

@@ -17,10 +17,12 @@ namespace bn::cuda::linear {
 inline constexpr int kMostWarps = 16;
 inline constexpr int kWarpColumns = 32;
 inline constexpr int kBandRows = 16;
-inline constexpr int kElementBytes = 2;
-inline constexpr int kLanes = kPacketBytes / kElementBytes;
+// A thread's columns. Tensors of y's width lie in *planes*, and a float32 one takes two.
+inline constexpr int kLanes = 8;
+inline constexpr int kLaneBytes = kPacketBytes / kLanes;
 
-inline constexpr int kStepInputs = 16;
+// Of a row of x, in one step of a product.
+inline constexpr int kStepBytes = 32;
 
 // In the sums, further warps each hold the products of 32 inputs with a few *strips* of 16 columns.
 inline constexpr int kStripColumns = 16;
@@ -34,6 +36,7 @@ struct Work {
   int64_t rows;
   int inputs;
   int columns;
+  int element_bytes;
   int tensors = 0;  // Of the columns' width, that are read or written. A wide one counts twice.
   float activation_cost = 1;
   int64_t workspace_bytes = 0;
@@ -72,6 +75,7 @@ struct Plan : Geometry {
   // Rows are an odd number of packets apart, so that any eight lie in different banks.
   int x_pitch;
   int slice_pitch;
+  int matrix_bytes;  // Of the slice's weights.
 
   // For the sums.
   int input_warps;      // Warps with different inputs.

@@ -211,13 +211,12 @@ std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
   if (!tiling) return std::nullopt;
   const int blocks = geometry.teams * geometry.team_size;
   // Small blocks that queue for the device split a multiprocessor's memory between them.
-  constexpr int kReservedPerBlock = 1024;
   const int neighbours =
       blocks > device.multiprocessors
           ? ResourcesOf(geometry.access, work.direction).max_threads / geometry.threads
           : 1;
   const int shared_bytes =
-      (device.shared_bytes + kReservedPerBlock) / neighbours - kReservedPerBlock;
+      (device.shared_bytes + device.kReservedBytes) / neighbours - device.kReservedBytes;
   const std::optional<Staging> staging = MakeStaging(work, geometry, *tiling, shared_bytes);
   if (!staging) return std::nullopt;
 

@@ -27,18 +27,10 @@ struct OwnPiece {
   Column dx;
 };
 
-// Every thread reads the whole table in step, which constant memory serves fastest.
 template <typename Type>
 BN_DEVICE OwnPiece PieceOf(const Pieces& pieces, int packet) {
-  OwnPiece own{};
-#pragma unroll 1
-  for (int i = 0; i < pieces.count; ++i) {
-    const int packets = pieces.channels[i] / kLanesOf<Type>;
-    const OwnPiece piece{{pieces.x[i], packets, packet}, {pieces.dx[i], packets, packet}};
-    if (packet >= 0) own = piece;
-    packet -= packets;
-  }
-  return own;
+  const InPiece in = FindInPieces(pieces, kLanesOf<Type>, packet);
+  return {{in.x, in.packets, in.packet}, {in.dx, in.packets, in.packet}};
 }
 
 template <typename Type>

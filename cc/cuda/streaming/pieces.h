@@ -3,19 +3,10 @@
 // Backward stores the direct term of dx in pieces too. Plain C++: callers need no CUDA header.
 #pragma once
 
+#include "cuda/common/pieces.h"
 #include "cuda/streaming/streaming.h"
 
 namespace bn::cuda::streaming {
-
-// The table is a part of a kernel's argument.
-inline constexpr int kMostPieces = 64;
-
-struct Pieces {
-  int count;
-  int channels[kMostPieces];  // Multiples of 8, which add up to the problem's.
-  const void* x[kMostPieces];
-  void* dx[kMostPieces];
-};
 
 void LoadPieceKernels();
 

@@ -44,14 +44,12 @@ def absorb(context: Context, unit: Unit) -> str | None:
     x, weights = node.eqn.invars[1 - side], node.eqn.invars[side]
     if reason := _why_it_does_not_pay(context, unit, node.result, weights):
         return reason
-    faster = stem.form(context, unit, path, node)
-    unit.before[:0] = ["stem"] * bool(faster)
+    if context.allows("stem"):
+        stem.absorb(context, unit)
     if pool:
         max_pool.take(unit, pool)
 
     if reason := _why_it_cannot(context, unit, node, x):
-        if faster:
-            nvidia.rewrite(unit, faster)
         if pool:
             unit.run = functools.partial(_pooled_first, pool, unit.run)
         return reason
@@ -62,7 +60,7 @@ def absorb(context: Context, unit: Unit) -> str | None:
         problem.norm.activation is None or problem.norm.activation.name == "relu"
     )
     is_large = not isinstance(size, int) or size * problem.dtype.itemsize >= _LEAST_EPILOGUE_BYTES
-    if not (faster or (is_last and is_large)) and (faster := pointwise.form(context, node)):
+    if faster := None if is_last and is_large else pointwise.form(context, node):
         unit.notes.append(pointwise.NOTE)
     product = functools.partial(folded.rounding_weights, faster or nvidia.Operation.of(node), side)
     windows = pool.windows if pool else None
@@ -104,6 +102,8 @@ def _why_it_does_not_pay(context: Context, unit: Unit, result: Var, weights: Ato
 
 def _why_it_cannot(context: Context, unit: Unit, node: Node, x: Atom) -> str | None:
     problem = unit.problem
+    if "stem" in unit.before:
+        return "its layer is a stem, which has a kernel of its own"
     if problem.dtype == jnp.float16:
         return "in float16, a folded weight could overflow or lose its digits"
     if problem.has_mixed_types or any(type_of(v).dtype != problem.dtype for v in node.eqn.invars):

@@ -1,26 +1,31 @@
-"""The convolution that takes in an image has too few channels for cuDNN's fast kernels."""
+"""The convolution that takes in an image has too few channels for cuDNN's fast kernels.
 
-import functools
+Ours run it. One that they refuse, such as a volume's, is rearranged for cuDNN in training.
+"""
+
 import math
+from numbers import Integral
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import primitives
+from jax.extend.core import Var, primitives
 
-from jax_cudnn_bn._fuse import matching, nvidia
+from jax_cudnn_bn._fuse import carrying, deciding, matching, nvidia
+from jax_cudnn_bn._fuse.convolutions import matrix, windows
 from jax_cudnn_bn._fuse.graph import Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.nvidia import Form, Operation
 from jax_cudnn_bn._fuse.patterns import max_pool
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._fuse.views import Path
+from jax_cudnn_bn._kernels import cuda
+from jax_cudnn_bn._kernels.stem import MOST_INPUTS
+from jax_cudnn_bn._ops.stem import Stem
 
-_MOST_INPUTS = 4
-# cuDNN's tensor-core kernels need inputs in multiples of the first, and about so many outputs.
-_PACKET = 8
+# cuDNN's tensor-core kernels need about so many outputs.
 _FULL_CHANNELS = 256
 _MOST_NEIGHBOURS = 4
 # Of the result's size. Beyond that, the rearranged image shows in a model's peak memory.
@@ -29,22 +34,37 @@ _MOST_KEPT_SHARE = 1 / 8
 
 def absorb(context: Context, unit: Unit) -> None:
     found = matching.layer_before(context.graph, unit.head)
-    if found and (faster := form(context, unit, *found)):
+    if not found or not _is_stem(node := found[1]) or not context.is_free(node):
+        return
+    convolution, channels = (
+        windows.read(context.graph, node),
+        node.eqn.params["dimension_numbers"].out_spec[1],
+    )
+    layer = Stem(
+        convolution.windows, matrix.precision(node.eqn), type_of(node.result).shape[channels]
+    )
+    carrier = convolution.alone(context)
+    reason = matrix.unlike_the_kernels(node.eqn, channels) or deciding.refusal(
+        carrier, carrier.problem.replace(layer=layer)
+    )
+    if not reason:
+        carrier.operands |= convolution.operands
+        carrying.take_layer(carrier, layer, convolution.path, convolution.path.nodes, "stem")
+        unit.beside.append(carrier.definition())
+        unit.carriers.append(carrier)
+        unit.taken += carrier.taken
+    elif faster := _form(context, unit, *found):
         nvidia.rewrite(unit, faster)
-        unit.before.insert(0, "stem")
+    else:
+        unit.notes.append(f"the convolution before it stays: {reason}")
+        return
+    unit.before.insert(0, "stem")
 
 
-def form(context: Context, unit: Unit, path: Path, node: Node) -> Form | None:
-    """The faster form of the layer from which a path leads to the unit, if it has one."""
-    if not _is_stem(node) or not context.is_free(node) or not context.allows("stem"):
-        return None
+def _form(context: Context, unit: Unit, path: Path, node: Node) -> Form | None:
+    """A faster form of the layer from which a path leads to the unit, if it has one."""
     params, (x, weights) = node.eqn.params, map(type_of, node.eqn.invars)
-    is_default = params["precision"] in (None, (lax.Precision.DEFAULT,) * 2)
-    if x.dtype not in (jnp.float16, jnp.bfloat16) and not (x.dtype == jnp.float32 and is_default):
-        unit.notes.append(
-            "the convolution before it stays: its other forms need tensor cores, which "
-            f"{x.dtype} at this precision does not use"
-        )
+    if cuda.obstacle_to_multiplying(x.dtype, matrix.precision(node.eqn)):
         return None
     _, features, *_, along_row = params["dimension_numbers"].out_spec
     window = weights.shape[params["dimension_numbers"].rhs_spec[-1]]
@@ -55,7 +75,7 @@ def form(context: Context, unit: Unit, path: Path, node: Node) -> Form | None:
         and [path.labels[axis] for axis in unit.problem.stats_axes] == [features]
     )
     if not is_spoilt_whole:
-        return Form.of(node, by_rows) if window > 1 else None
+        return None
     shape, strides = type_of(node.result).shape, params["window_strides"]
     wanted = min(_FULL_CHANNELS // shape[features], _MOST_NEIGHBOURS) if window > strides[-1] else 1
     neighbours = next(n for n in range(max(wanted, 1), 0, -1) if shape[along_row] % n == 0)
@@ -71,7 +91,7 @@ def _can_keep_copy(context: Context, unit: Unit, node: Node) -> bool:
     if max_pool.find(context, unit) or not context.reserved.isdisjoint(readers):
         return True
     strides, numbers = (node.eqn.params[name] for name in ("window_strides", "dimension_numbers"))
-    copy = _MOST_INPUTS * math.prod(strides)  # For each position of the result.
+    copy = MOST_INPUTS * math.prod(strides)  # For each position of the result.
     return copy <= _MOST_KEPT_SHARE * type_of(node.result).shape[numbers.out_spec[1]]
 
 
@@ -86,46 +106,13 @@ def _is_stem(node: Node) -> bool:
         and all(
             isinstance(x.shape[a], int) and x.sharding.spec[a] is None for a in (features, *spatial)
         )
+        and isinstance(node.eqn.invars[0], Var)
+        and all(isinstance(n, Integral) for n in (*weights.shape, *np.ravel(params["padding"])))
         and not any(weights.sharding.spec)
-        and x.shape[features] <= _MOST_INPUTS
+        and x.shape[features] <= MOST_INPUTS
         and bool(spatial)
         and type_of(node.result).size != 0
     )
-
-
-@functools.partial(jax.checkpoint, static_argnums=0)
-def by_rows(convolution: Operation, x: jax.Array, weights: jax.Array) -> jax.Array:
-    """Each row of a window moves into the channels: 7×7 over 3 becomes 7×1 over 21.
-
-    Where that is smaller, a row is read as two parts, one stride apart: at stride 2, 7×2 over 15.
-    No value of the image meets a weight of zero that it would not have met. The rows are several
-    times the image's size, so backward makes them again.
-    """
-    params, (x, weights) = convolution.params, _channels_last(convolution, x, weights)
-    (*strides, stride), (*padding, (low, high)) = params["window_strides"], params["padding"]
-    weights = _in_parts(weights, stride)
-    size, zero = weights.shape[-2], np.zeros((), x.dtype)
-    x = lax.pad(x, zero, [(0, 0, 0)] * (x.ndim - 2) + [(low, high, 0), (0, 0, 0)])
-    span = (x.shape[-2] - size) // stride * stride + 1
-    rows = jnp.concatenate([x[..., tap : tap + span : stride, :] for tap in range(size)], -1)
-    spare = [(0, 0, 0)] * (x.ndim - 1) + [(0, -rows.shape[-1] % _PACKET, 0)]
-    rows, weights = lax.pad(rows, zero, spare), lax.pad(lax.collapse(weights, -2), zero, spare)
-    result = _convolve(convolution, rows, weights, (*strides, 1), (*padding, (0, 0)))
-    return _in_own_layout(convolution, result)
-
-
-def _in_parts(weights: jax.Array, stride: int) -> jax.Array:
-    """With a new axis for the parts of a row. Each has half of any weight that they share."""
-    *_, size, inputs = weights.shape
-    whole, part = (math.ceil(taps * inputs / _PACKET) for taps in (size, size - stride))
-    pays = 1 < stride <= size // 2 and part < whole  # At stride 1, whole rows are faster.
-    # Half of a small float16 weight would be rounded, perhaps to zero.
-    if not pays or weights.dtype == jnp.float16:
-        return weights[..., None, :, :]
-    shares = np.ones((size, inputs), weights.dtype)
-    shares[stride:-stride] = 0.5
-    weights = weights * lax.expand_dims(shares, range(weights.ndim - 2))
-    return jnp.stack([weights[..., :-stride, :], weights[..., stride:, :]], -3)
 
 
 def by_space_to_depth(
@@ -201,12 +188,12 @@ def _to_depth(array: jax.Array, edges: list[tuple[int, int, int]], strides: Any)
     The second is negative where the convolution reads no further. What it cuts must not come
     back, since a zero weight would not hide a NaN.
     """
-    zero, channels = np.zeros((), array.dtype), (0, _MOST_INPUTS - array.shape[-1], 0)
+    zero, channels = np.zeros((), array.dtype), (0, MOST_INPUTS - array.shape[-1], 0)
     array = lax.pad(array, zero, [(0, 0, 0), *((low, high, 0) for low, high, _ in edges), channels])
     array = lax.pad(array, zero, [(0, 0, 0), *((0, more, 0) for *_, more in edges), (0, 0, 0)])
     blocks = [length // stride for length, stride in zip(array.shape[1:-1], strides, strict=True)]
     split = [size for pair in zip(blocks, strides, strict=True) for size in pair]
-    array = _reshaped(array, *split, _MOST_INPUTS)
+    array = _reshaped(array, *split, MOST_INPUTS)
     last = array.ndim - 1
     array = jnp.transpose(array, (0, *range(1, last, 2), *range(2, last, 2), last))
     return lax.collapse(array, 1 + len(blocks))

@@ -24,6 +24,7 @@ from jax_cudnn_bn._kernels import cuda, layout
 from jax_cudnn_bn._kernels.pieces import MOST_PIECES
 from jax_cudnn_bn._ops.call import Call
 from jax_cudnn_bn._ops.concatenation import Concatenation
+from jax_cudnn_bn._ops.layer import with_channels
 from jax_cudnn_bn._ops.operands import STATS, Arrays, without
 from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._primitives import stages
@@ -47,16 +48,14 @@ class Pieces:
         found = self._context.allows("pieces") and self._input_of(unit)
         if not found or unit.problem.layers or "offset" in unit.operands:
             return False
-        (head, pieces), (axis,) = found, unit.problem.stats_axes
-        widths = tuple(type_of(piece).shape[head.labels[axis] or 0] for piece in pieces)
+        head, pieces = found
+        widths = _widths(unit, head, pieces)
         shared = sum(n for piece, n in zip(pieces, widths, strict=True) if self._readers[piece] > 1)
         is_shared = 0 < sum(widths) <= 2 * shared
         gains = unit.is_training or (unit.norm.frozen and len(pieces) > 1)
         if not gains or not (is_shared or self._gains_alone(unit, head.start, pieces)):
             return False
-        shape = tuple(widths[0] if a == axis else n for a, n in enumerate(unit.problem.shape))
-        problem = unit.problem.replace(source=Concatenation(widths), x_shape=shape)
-        if reason := _refusal(unit, problem):
+        if reason := _refusal(unit, _with_source(unit.problem, Concatenation(widths))):
             unit.notes += [f"the concatenation before it is written: {reason}"] * (len(pieces) > 1)
             return False
 
@@ -67,13 +66,27 @@ class Pieces:
             unit.take_statistics(
                 {name: Operand(tuple(own[name] for own in moments), _joined) for name in STATS}
             )
-        source = Concatenation(widths, is_repeated=is_shared)
-        names = "x", *source.parameters
-        unit.operands |= {n: Operand((p,), head.follow) for n, p in zip(names, pieces, strict=True)}
-        problem = unit.problem.replace(source=source, x_shape=shape)
-        unit.take_source(problem.with_settings(forward_mode=True), "pieces")
-        unit.head = None
+        _read(unit, head, pieces, is_repeated=is_shared)
         return True
+
+    def joins(self, unit: Unit) -> bool:
+        """Whether its x is a concatenation along the channels."""
+        found = self._input_of(unit)
+        return found is not None and len(found[1]) > 1
+
+    def axis_of(self, value: Var) -> int | None:
+        """Along which a concatenation makes it, if one does."""
+        return next((a for a in range(type_of(value).ndim) if (value, a) in self._joined), None)
+
+    def reading(self, unit: Unit) -> Unit | None:
+        """A copy of a frozen unit that reads its x in pieces, whether or not that alone pays."""
+        found = self._context.allows("pieces") and self.joins(unit) and self._input_of(unit)
+        if not found or unit.problem.layers or "offset" in unit.operands:
+            return None
+        if _refusal(unit, _with_source(unit.problem, Concatenation(_widths(unit, *found)))):
+            return None
+        _read(copy := unit.copy(), *found, is_repeated=False)
+        return copy
 
     def _gains_alone(self, unit: Unit, joined: Var, pieces: list[Var]) -> bool:
         """It spares the concatenation and its gradient's slices, but x cannot stay on the chip."""
@@ -96,7 +109,7 @@ class Pieces:
         (axis,), problem = unit.problem.stats_axes, unit.problem
         key = piece, head.labels[axis], problem.norm.replicas, problem.settings
         if key not in self._measured:
-            shape = tuple(width if a == axis else n for a, n in enumerate(problem.shape))
+            shape = with_channels(problem.shape, (axis,), width)
             own = problem.bare(problem.dtype).replace(x_shape=shape)
             moments = unit.statistics(width)
             run = functools.partial(bind, stages.OF_STAGE["moments"])
@@ -114,7 +127,7 @@ def repeat_for_backward(context: Context, unit: Unit) -> None:
     Keeping every y would keep a shared piece as often as it is read.
     """
     source = unit.problem.source
-    if not isinstance(source, Concatenation) or not source.is_repeated:
+    if not isinstance(source, Concatenation) or not source.is_repeated or unit.problem.layer:
         return
     path = matching.downstream(context.graph, unit.y, views.is_reshape)
     node = context.graph.only_reader(path.end)
@@ -140,6 +153,24 @@ def repeat_for_backward(context: Context, unit: Unit) -> None:
     unit.taken.append(node)
     unit.notes.append("it runs again backward, to save memory")
     context.settle(unit)
+
+
+def _widths(unit: Unit, head: Path, pieces: list[Var]) -> tuple[int, ...]:
+    (axis,) = unit.problem.stats_axes
+    return tuple(type_of(piece).shape[head.labels[axis] or 0] for piece in pieces)
+
+
+def _with_source(problem: Problem, source: Concatenation) -> Problem:
+    shape = with_channels(problem.shape, problem.stats_axes, source.widths[0])
+    return problem.replace(source=source, x_shape=shape)
+
+
+def _read(unit: Unit, head: Path, pieces: list[Var], *, is_repeated: bool) -> None:
+    source = Concatenation(_widths(unit, head, pieces), is_repeated=is_repeated)
+    names = "x", *source.parameters
+    unit.operands |= {n: Operand((p,), head.follow) for n, p in zip(names, pieces, strict=True)}
+    unit.take_source(_with_source(unit.problem, source).with_settings(forward_mode=True), "pieces")
+    unit.head = None
 
 
 def _refusal(unit: Unit, problem: Problem) -> str | None:

@@ -42,7 +42,8 @@ def _is_concatenated(context: Context, y: Var) -> bool:
     graph, node = context.graph, context.graph.only_reader(y)
     if node and node.eqn.primitive is primitives.add_p and context.is_free(node):
         node = graph.only_reader(node.result)
-    return node is not None and node.name == "concatenate" and _is_written(graph, node.result)
+    is_joined = node is not None and node.name == "concatenate" and context.is_free(node)
+    return is_joined and _is_written(graph, node.result)  # type: ignore[union-attr]
 
 
 def _is_written(graph: Graph, joined: Var) -> bool:

@@ -16,15 +16,15 @@ from tests.support import harness
 from tests.support.emulator.build import CC, LINEAR_PLANNER, PLANNER, compiled
 
 _HERE = pathlib.Path(__file__).parent
+_FAMILIES = ("depthwise", "linear", "pool", "projection", "stem", "streaming")
 _SOURCES = (
     *sorted(CC.glob("cuda/*/*.cu")),
     *PLANNER,
     *LINEAR_PLANNER,
     *sorted(CC.glob("cuda/depthwise/*.cc")),
-    CC / "ffi/depthwise_handlers.cc",
-    CC / "ffi/linear_handlers.cc",
-    CC / "ffi/pool_handlers.cc",
-    CC / "ffi/streaming_handlers.cc",
+    CC / "cuda/projection/plan.cc",
+    CC / "cuda/stem/tiling.cc",
+    *(CC / f"ffi/{family}_handlers.cc" for family in _FAMILIES),
     CC / "ffi/buffers.cc",
     CC / "ffi/separation.cc",
     *sorted(CC.glob("ffi/cuda_*.cc")),

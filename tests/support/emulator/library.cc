@@ -11,6 +11,8 @@
 #include "ffi/depthwise_handlers.h"
 #include "ffi/linear_handlers.h"
 #include "ffi/pool_handlers.h"
+#include "ffi/projection_handlers.h"
+#include "ffi/stem_handlers.h"
 #include "ffi/streaming_handlers.h"
 #include "grid.h"
 #include "xla/ffi/api/ffi.h"
@@ -40,11 +42,12 @@ constexpr size_t kMostTargets = 48;
 
 const std::vector<bn::ffi::Target>& Targets() {
   static const auto targets = [] {
-    auto all = bn::ffi::CudaHandlers();
-    for (const auto& target : bn::ffi::LinearHandlers()) all.push_back(target);
-    for (const auto& target : bn::ffi::PoolHandlers()) all.push_back(target);
-    for (const auto& target : bn::ffi::StreamingHandlers()) all.push_back(target);
-    for (const auto& target : bn::ffi::DepthwiseHandlers()) all.push_back(target);
+    using namespace bn::ffi;
+    std::vector<Target> all;
+    for (const auto& table : {CudaHandlers(), LinearHandlers(), PoolHandlers(), StreamingHandlers(),
+                              DepthwiseHandlers(), ProjectionHandlers(), StemHandlers()}) {
+      all.insert(all.end(), table.begin(), table.end());
+    }
     return all;
   }();
   return targets;

@@ -4,16 +4,17 @@
 using namespace bn::cuda;
 
 // Whether every pass has a plan that the device can launch.
-extern "C" bool HasPlans(int64_t rows, int inputs, int channels, int planes, bool gated,
+extern "C" bool HasPlans(int64_t rows, int inputs, int channels, int bytes, int planes, bool gated,
                          bool direct, int multiprocessors, int shared_bytes,
                          const int64_t* workspace_bytes) {
   using linear::Pass;
   const DeviceLimits device{0, multiprocessors, shared_bytes, 40 << 20, 2e6, true};
-  const linear::Work works[] = {{Pass::kMoments, rows, inputs, channels, 0, 1, workspace_bytes[0]},
-                                {Pass::kNormalise, rows, inputs, channels, 5},
-                                {Pass::kSums, rows, inputs, channels, 6, 1, workspace_bytes[1],
-                                 planes, gated, !gated, direct},
-                                {Pass::kCorrect, rows, inputs, inputs, 2}};
+  const linear::Work works[] = {
+      {Pass::kMoments, rows, inputs, channels, bytes, 0, 1, workspace_bytes[0]},
+      {Pass::kNormalise, rows, inputs, channels, bytes, 5},
+      {Pass::kSums, rows, inputs, channels, bytes, 6, 1, workspace_bytes[1], planes, gated, !gated,
+       direct},
+      {Pass::kCorrect, rows, inputs, inputs, bytes, 2}};
   for (const linear::Work& work : works) {
     if (linear::CandidatePlans(work, device).empty()) return false;
     const linear::Plan plan = linear::ChoosePlan(work, device);

@@ -30,6 +30,7 @@ using emulator::ThreadIndex;
 inline int LaneOfThread() { return ThreadIndex() % kWarpThreads; }
 
 inline void SyncRoles() { SyncBlock(); }
+inline void SyncWarp() { emulator::ShareInWarp({}); }
 inline int KeptInRegister(int value) { return value; }
 inline int SameInWarp(int value) { return value; }
 inline void ForgetMemory() {}
@@ -132,6 +133,11 @@ inline uint32_t RoundToBFloat16(float value) {
   return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+inline uint32_t RoundToTensorFloat(float value) {
+  const uint32_t bits = BitsOfFloat(value);
+  return std::isnan(value) ? 0x7fffe000 : (bits + 0xfff + (bits >> 13 & 1)) >> 13 << 13;
+}
+
 inline uint32_t RoundToHalfPair(float low, float high) {
   return RoundToHalf(low) | RoundToHalf(high) << 16;
 }
@@ -232,7 +238,7 @@ auto Mechanisms(const Parameters* p, const Grid& grid)
   return words;
 }
 template <typename Parameters>
-auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->plan), std::string()) {
+auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->plan.strips), std::string()) {
   std::string words = "linear stages=" + std::to_string(p->plan.stages);
   if (p->plan.slices > 1) words += " slices";
   if (p->plan.tiles > int64_t{p->plan.row_blocks} * p->plan.stages) words += " ring";
@@ -254,6 +260,28 @@ auto Mechanisms(const Parameters* p, const Grid&)
     -> decltype(void(p->buffers.y_mean), void(p->parts), std::string()) {
   return std::string("streaming") + (p->slices > 1 ? " slices" : "") +
          (p->parts > 1 ? " parts" : "");
+}
+template <typename Parameters>
+auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->chunks), std::string()) {
+  return std::string("projection") + (p->tiles > p->blocks ? " turns" : "");
+}
+template <typename Parameters>
+auto Mechanisms(const Parameters* p, const Grid&)
+    -> decltype(void(p->plan.slice_inputs), std::string()) {
+  std::string words = "projection stages=" + std::to_string(p->plan.stages);
+  if (p->plan.slices > 1) words += " slices";
+  if (p->plan.row_warps > 1) words += " row_warps";
+  if (p->plan.tiles > p->plan.row_blocks * p->plan.stages) words += " ring";
+  return words;
+}
+template <typename Parameters>
+auto Mechanisms(const Parameters* p, const Grid&)
+    -> decltype(void(p->tiling.octets), std::string()) {
+  std::string words = "stem";
+  if (p->tiling.tiles > p->tiling.blocks) words += " turns";
+  if (p->tiling.tiles_across.value() > 1) words += " across";
+  if (p->tiling.tiles_down.value() > 1) words += " down";
+  return words;
 }
 inline std::string Mechanisms(const void*, const Grid&) { return "tiny"; }
 

@@ -1,0 +1,183 @@
+// The weights' gradient sums over pixels. A step's taps are a strip, which each thread gathers from
+// the windows, and dy is read in panels. A *team* of warps holds all of the gradient, two strips by
+// two panels each, and the teams take a tile's octets in turn.
+#include <algorithm>
+
+#include "cuda/common/once.h"
+#include "cuda/common/totals.cuh"
+#include "cuda/stem/tile.cuh"
+#include "error.h"
+
+namespace bn::cuda::stem {
+namespace {
+
+constexpr int kMostWarps = 16;
+constexpr int kStrips = 2;
+constexpr int kPanelChannels = 32;
+
+struct Teams : Parameters {
+  int strip_warps;
+  int team_warps;
+  int teams;
+  Divisor packets;  // Of a pixel of dy, up to whole shares of a warp.
+  int pitch;
+};
+
+template <typename Type>
+BN_DEVICE void FetchCotangent(const Teams& p, const Corner& corner) {
+  const int packets = p.packets.value(), bytes = p.problem.channels * kBytesOf<Type>;
+#pragma unroll 1
+  for (int index = WarpIndex(); index < RoundUp(p.tiling.octets, 2);
+       index += p.teams * p.team_warps) {
+    const Octet octet(p.tiling, index);
+    const int members = octet.Members(p.problem, corner),
+              first = octet.FirstOfResult(p.problem, corner);
+#pragma unroll 1
+    for (int i = LaneIndex(); i < kOctet * packets; i += kWarpThreads) {
+      const int member = p.packets.Quotient(i), byte = (i - member * packets) * kPacketBytes;
+      StartPacketCopyOrZeros(&SharedAt<char>((index * kOctet + member) * p.pitch + byte),
+                             static_cast<const char*>(p.buffers.dy) + byte, first + member, bytes,
+                             member < members && byte < bytes);
+    }
+  }
+  CloseCopyBatch();
+}
+
+// The thread's part of each strip: two channels of one tap, under two members of each octet. It is
+// zero outside the result, where a pixel that is not finite would meet taps that it must not.
+template <typename Type>
+BN_DEVICE void GatherStrips(const Teams& p, const Corner& corner, int first,
+                            const int (&taps)[kStrips],
+                            typename Transposed<Type>::Strip (&strips)[kStrips]) {
+  constexpr int kWords = kBytesOf<Type> / 2;
+  struct alignas(4 * kWords) Channels {
+    uint32_t words[kWords];
+  };
+  const int member = LaneIndex() % 4 * 2, next = p.problem.columns.stride * sizeof(Pixel<Type>);
+  Unrolled<Transposed<Type>::kRows / kOctet>([&](int j) {
+    const Octet octet(p.tiling, first + j);
+    const int window = octet.Window<Type>(p, member) + LaneIndex() / 4 % 2 * sizeof(Channels);
+    const int members = octet.Members(p.problem, corner) - member;
+    Unrolled<kStrips>([&](int strip) {
+      Channels both[2] = {};
+      Unrolled<2>([&](int i) {
+        if (i < members && taps[strip] >= 0)
+          both[i] = SharedAt<Channels>(window + taps[strip] + i * next);
+      });
+      uint32_t* const words = strips[strip].words;
+      if constexpr (kWords == 1) {
+        words[2 * j] = (both[0].words[0] & 0xffff) | both[1].words[0] << 16;
+        words[2 * j + 1] = both[0].words[0] >> 16 | (both[1].words[0] & 0xffff0000);
+      } else {
+        Unrolled<4>([&](int i) { words[i] = both[i / 2].words[i % 2]; });
+      }
+    });
+  });
+}
+
+template <typename Type, int kPanels>
+BN_KERNEL(kMostWarps* kWarpThreads)
+void StemBackward(BN_PARAMETER Teams p) {
+  using Factor = Transposed<Type>;
+  constexpr int kOctets = Factor::kRows / kOctet;
+  const Problem& problem = p.problem;
+  const int warp = SameInWarp(WarpIndex()), team = warp / p.team_warps;
+  const int first_tap = warp % p.strip_warps * kStrips * kStepTaps + LaneIndex() / 8;
+  const int first_channel = warp % p.team_warps / p.strip_warps * kPanels * kPanelChannels;
+  const int panels = Factor::InPanel(p.pitch) + first_channel * kBytesOf<Type>;
+  int taps[kStrips];
+  Unrolled<kStrips>([&](int i) { taps[i] = BytesToTap<Type>(p, first_tap + i * kStepTaps); });
+
+  float totals[kStrips][kPanels][4][4] = {};
+#pragma unroll 1
+  for (int tile = BlockIndex(); tile < p.tiling.tiles; tile += p.tiling.blocks) {
+    const Corner corner(p.tiling, tile);
+    FetchCotangent<Type>(p, corner);
+    SharePixels<Type>(p, corner);
+    AwaitCopies<0>();
+    SyncBlock();
+#pragma unroll 2
+    for (int first = team * kOctets; first < p.tiling.octets; first += p.teams * kOctets) {
+      typename Factor::Strip strips[kStrips];
+      GatherStrips<Type>(p, corner, first, taps, strips);
+      Unrolled<kPanels>([&](int j) {
+        const int offset = panels + first * kOctet * p.pitch + j * kPanelChannels * kBytesOf<Type>;
+        auto panel = Factor::LoadPanel(offset, p.pitch);
+        Unrolled<8>(
+            [&](int i) { panel.words[i / 4][i % 4] = Type::Factor(panel.words[i / 4][i % 4]); });
+        Unrolled<kStrips>([&](int i) { Factor::MultiplyAdd(strips[i], panel, totals[i][j]); });
+      });
+    }
+    SyncBlock();
+  }
+
+  // The teams add their sums to the block's part in turn.
+  float* const part =
+      static_cast<float*>(p.buffers.workspace.data) + BlockIndex() * problem.weights();
+#pragma unroll 1
+  for (int turn = 0; turn < p.teams; ++turn) {
+    SyncBlock();
+    if (turn != team) continue;
+    float* const table = &SharedAt<float>(0);
+    Unrolled<kStrips * kPanels>([&](int index) {
+      const int i = index / kPanels, j = index % kPanels;
+      Factor::ForEachPair(totals[i][j], [&](int half, int in_panel, float a, float b) {
+        const int input = LaneIndex() / 4 % 2 * 2 + half;
+        const int channel = first_channel + j * kPanelChannels + in_panel;
+        if (taps[i] < 0 || input >= problem.inputs || channel >= problem.channels) return;
+        const int entry =
+            ((first_tap + i * kStepTaps) * problem.inputs + input) * problem.channels + channel;
+        const Pair<float> before =
+            turn ? *reinterpret_cast<Pair<float>*>(table + entry) : Pair<float>{};
+        *reinterpret_cast<Pair<float>*>((turn == p.teams - 1 ? part : table) + entry) = {
+            before.first + a, before.second + b};
+      });
+    });
+  }
+}
+
+BN_KERNEL(kTotalThreads) void StemSums(BN_PARAMETER Teams p) {
+  ForEachTotal<Four>(
+      p.buffers.workspace, p.tiling.blocks, p.problem.weights() / 4,
+      [&](int entry, Four total) { reinterpret_cast<Four*>(p.buffers.dweights)[entry] = total; });
+}
+
+auto KernelFor(DataType type, int panels) {
+  return WithType(type, [&](auto element) -> void (*)(Teams) {
+    using Type = decltype(element);
+    return panels == 1 ? StemBackward<Type, 1> : StemBackward<Type, 2>;
+  });
+}
+
+}  // namespace
+
+void LoadBackwardKernels() {
+  OncePerDevice([](const DeviceLimits& device) {
+    for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
+      for (const int panels : {1, 2}) LoadKernel(KernelFor(type, panels), device);
+    }
+    LoadKernel(StemSums, device);
+  });
+}
+
+void Backward(const Problem& problem, const Buffers& buffers, void* stream) {
+  LoadBackwardKernels();
+  const int panels = problem.channels > kPanelChannels ? 2 : 1;
+  const int panel_warps = CeilDiv(problem.channels, panels * kPanelChannels);
+  const int bytes = panel_warps * panels * kPanelChannels * BytesOf(problem.type);
+  Teams p{{problem, buffers, {}}, CeilDiv(problem.taps(), kStrips * kStepTaps)};
+  p.team_warps = p.strip_warps * panel_warps;
+  p.teams = std::max(1, kMostWarps / 2 / p.team_warps);
+  p.packets = Divisor(bytes / kPacketBytes);
+  p.pitch = bytes + kPacketBytes;
+  const int warps = p.teams * p.team_warps, part_bytes = problem.weights() * sizeof(float);
+  p.tiling = TilingFor(problem, CurrentDevice(), 0, kOctet * p.pitch, kMostWarps / warps);
+  p.tiling.blocks = std::min<int64_t>(p.tiling.blocks, buffers.workspace.bytes / part_bytes);
+  if (p.tiling.blocks == 0) throw InvalidArgument("the workspace must hold the weights' gradient");
+  const int shared_bytes = std::max(p.tiling.bytes, p.teams > 1 ? part_bytes : 0);
+  Launch(KernelFor(problem.type, panels), p, {p.tiling.blocks, warps * kWarpThreads, shared_bytes},
+         stream);
+  Launch(StemSums, p, GridForTotals<Four>(p.tiling.blocks, problem.weights() / 4), stream);
+}
+
+}  // namespace bn::cuda::stem
