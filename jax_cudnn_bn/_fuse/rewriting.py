@@ -71,8 +71,8 @@ _BY_READERS: Patterns = (
     ("upsampling", upsampling.as_product),
     ("max pool", max_pool.keep_positions),
     ("readers", readers.split_cotangent),
+    ("maximum", maximum.absorb),  # It saves more than a merged layer, which would store y.
     *_LINEAR,
-    ("maximum", maximum.absorb),  # A merged layer saves more, as x is then never stored.
     ("input activation", input_activation.absorb),
     ("placement", placement.describe),
 )

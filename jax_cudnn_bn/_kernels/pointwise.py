@@ -71,11 +71,7 @@ class PointwiseKernels(cuda.CudaFamily):
         if inputs > _MOST_PAYING_INPUTS:
             return f"the linear kernels are slower with more than {_MOST_PAYING_INPUTS} inputs"
         is_one = _fits_one_block(problem, planes=1, repeats_product=True)
-        saved, least = (
-            (channels - inputs, 2**22)
-            if is_one
-            else (channels - 2 * inputs, 2**25 // problem.dtype.itemsize)
-        )
+        saved, least = (channels - inputs, 2**22) if is_one else (channels - 2 * inputs, 2**24)
         if saved <= 0:
             return f"it takes {inputs} channels to {channels}, which widens too little to pay"
         if isinstance(rows, int) and rows * saved < least:

@@ -31,6 +31,8 @@ _ROWS_PER_BLOCK = 128
 _MOST_WORKSPACE_BYTES = 20 << 20
 _TENSOR_FLOAT = {"exponent_bits": 8, "mantissa_bits": 10}
 
+# A warp takes its rows through all the inputs, so fewer would leave much of a card idle.
+_LEAST_ROWS = 1 << 14
 _LEAST_BYTES = 4 << 20
 
 
@@ -59,7 +61,8 @@ class ProjectionKernels(cuda.CudaFamily):
     def objection(self, stage: Stage, problem: Problem, site: Site) -> str | None:
         if problem.settings.fuse == "always":
             return None
-        if math.prod(problem.shape) * problem.dtype.itemsize < _LEAST_BYTES:
+        size = math.prod(problem.shape) * problem.dtype.itemsize
+        if problem.rows < _LEAST_ROWS or size < _LEAST_BYTES:
             return f"it has {problem.rows} rows, which at these widths are too few to pay"
         return None
 

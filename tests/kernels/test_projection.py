@@ -19,22 +19,29 @@ pytestmark = pytest.mark.usefixtures("all_backends", "any_layer_pays")
 
 
 def unit(pieces, parameters, before="training", after="training", first=relu6, second=relu):
+    """The layer measures for a training norm after it, since a second layer carries that one."""
     x = jnp.concatenate(pieces, -1)
     h = first(products.norm(x, parameters[0], before)) if before else x
     y = products.convolve(h, parameters[1])
-    return second(products.norm(y, parameters[2], after)) if after else y
+    y = second(products.norm(y, parameters[2], after)) if after else y
+    return products.convolve(y, parameters[3]) if after == "training" else y
 
 
 def draw(rows, widths, channels, seed):
     pieces = [normal((seed, i), (1, rows, width)) + i / 4 for i, width in enumerate(widths)]
     before, after = products.vectors((seed, 1), sum(widths)), products.vectors((seed, 2), channels)
-    return pieces, (before, products.weights((seed, 3), 1, sum(widths), channels), after)
+    first, last = (
+        products.weights((seed, 3), 1, sum(widths), channels),
+        products.weights((seed, 4), 1, channels, 8),
+    )
+    return pieces, (before, first, after, last)
 
 
 def check(rows, widths, channels, dtype, prepare=lambda *args: args, **options):
     function = functools.partial(unit, **options)
     launches = products.check(function, lambda s: prepare(*draw(rows, widths, channels, s)), dtype)
-    assert BOTH.items() <= launches.items()
+    layers = 1 + (options.get("after", "training") == "training")
+    assert dict.fromkeys(BOTH, layers).items() <= launches.items()
     return launches
 
 
@@ -80,8 +87,8 @@ def test_inference_is_one_kernel(second, dtype):
     function = functools.partial(unit, before="frozen", after="frozen", second=second)
 
     def scaled(seed):
-        pieces, (before, weights, after) = draw(150, [32, 8], 40, seed)
-        return pieces, (before, 4 * weights, after)
+        pieces, (before, weights, *others) = draw(150, [32, 8], 40, seed)
+        return pieces, (before, 4 * weights, *others)
 
     launches = products.check(function, scaled, dtype, products.forward_only)
     assert launches == {"cuda_projection_forward": 1}
@@ -100,7 +107,7 @@ def _hard(case, pieces, parameters):
         pieces = [x * 1e-3 for x in pieces]
     if case == "constant and dead":
         pieces[0][..., :3], weights[:, 3:, 0], weights[..., 1] = [0, 1.5, 100], 0, 0
-    return pieces, (parameters[0], weights, parameters[2])
+    return pieces, (parameters[0], weights, *parameters[2:])
 
 
 @pytest.mark.accuracy

@@ -68,6 +68,10 @@ BN_DEVICE void ForgetMemory() { asm volatile("" ::: "memory"); }
 
 BN_DEVICE int CountBits(uint32_t bits) { return __popc(bits); }
 
+// One half of each word, side by side.
+BN_DEVICE uint32_t LowerHalves(uint32_t a, uint32_t b) { return __byte_perm(a, b, 0x5410); }
+BN_DEVICE uint32_t UpperHalves(uint32_t a, uint32_t b) { return __byte_perm(a, b, 0x7632); }
+
 // Tells L2 whether data will be read again.
 class CachePolicy {
  public:

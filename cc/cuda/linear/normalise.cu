@@ -3,6 +3,7 @@
 #include "cuda/linear/kernels.cuh"
 #include "cuda/linear/ring.cuh"
 #include "cuda/linear/slice.cuh"
+#include "cuda/linear/wide.cuh"
 
 namespace bn::cuda::linear {
 namespace {
@@ -43,9 +44,11 @@ BN_DEVICE void WriteTile(const Parameters& p, const Seat& seat,
   const bool wide_residual = epilogue.Has(E::kWideResidual);
   int64_t row = tile.FirstRow(p.plan) + seat.row;
   int64_t first = row * output.columns + seat.channel;
-  int rows_left = seat.channel < output.columns ? tile.Rows(p.plan) - seat.row : 0;
+  int rows_left = tile.Rows(p.plan) - seat.row;
+  const Partners partners(seat.channel, output.columns);
   const auto element = [&](int i) { return first + 8 * i * output.columns; };
-  const auto inside = [&](int i) { return 8 * i < rows_left; };
+  const auto has_row = [&](int i) { return 8 * i < rows_left; };
+  const auto inside = [&](int i) { return has_row(i) && seat.channel < output.columns; };
 
 #pragma unroll 1
   for (int band = 0; band < p.plan.bands; band += kBands) {
@@ -53,23 +56,27 @@ BN_DEVICE void WriteTile(const Parameters& p, const Seat& seat,
     Packet residual[kPackets][2] = {};
     if (epilogue.Has(E::kResidual)) {
       Unrolled<kPackets>([&](int i) {
-        const char* source =
-            static_cast<const char*>(output.residual) + element(i) * (wide_residual ? 4 : 2);
-        LoadPacket(source, residual[i][0].words, CachePolicy::Drop(), inside(i));
-        if (wide_residual)
-          LoadPacket(source + kPacketBytes, residual[i][1].words, CachePolicy::Drop(), inside(i));
+        if (!wide_residual) {
+          return LoadPacket(static_cast<const uint16_t*>(output.residual) + element(i),
+                            residual[i][0].words, CachePolicy::Drop(), inside(i));
+        }
+        Unrolled<2>([&](int j) {
+          LoadPacket(static_cast<const float*>(output.residual) + element(i) + partners.Distance(j),
+                     residual[i][j].words, CachePolicy::Drop(), has_row(i) && partners.Exists(j));
+        });
       });
     }
     const Results<kBands> product =
         multiplier.template Product<kBands, kMatrices>(tile.stage(), band);
 
     Unrolled<kPackets>([&](int i) BN_INLINE {
+      if (epilogue.Has(E::kResidual) && wide_residual) partners.Exchange(residual[i]);
       const Beside<Type> beside{
           {}, p.buffers.branch + row + 8 * i, residual[i], wide_residual, inside(i)};
       StoreOutputs(
           norm, norm.Normalised(product.template At<Type>(i), beside), output.y, p.buffers.copy,
           [&](void* tensor, bool wide, const Lanes<Type>& y) BN_INLINE {
-            StoreLanes(tensor, element(i), wide, y, CachePolicy::Drop(), inside(i));
+            partners.Store(tensor, element(i), wide, y, CachePolicy::Drop(), has_row(i));
           },
           [&](uint32_t open) BN_INLINE {
             StoreByte(p.buffers.gate + (element(i) >> 3), open, CachePolicy::Keep(), inside(i));

@@ -6,6 +6,7 @@
 #include "cuda/linear/direct.cuh"
 #include "cuda/linear/kernels.cuh"
 #include "cuda/linear/products.cuh"
+#include "cuda/linear/wide.cuh"
 
 namespace bn::cuda::linear {
 namespace {
@@ -17,7 +18,8 @@ using Epilogues =
     decltype(EachActivationFrom<0, Known<Relu, kBlockEnd>, Known<Relu, kBlockEnd | E::kCopy>>(
         AllActivations{}));
 
-// One of a thread's packets in a tile. No other thread touches it until it holds g.
+// One of a thread's packets in a tile. Once it has arrived, no other thread touches it until it
+// holds g.
 struct Place {
   BN_DEVICE Place(const Parameters& p, const Seat& seat, const Tile& tile)
       : p(p),
@@ -26,7 +28,8 @@ struct Place {
         slot(tile.stage() + p.plan.first_plane + seat.row * p.plan.slice_pitch +
              seat.column * kLaneBytes),
         gate(tile.stage() + p.plan.gate_words + ThreadIndex() * sizeof(uint32_t)),
-        rows_left(seat.channel < p.problem.channels ? tile.Rows(p.plan) - seat.row : 0) {}
+        rows_left(tile.Rows(p.plan) - seat.row),
+        partners(seat.channel, p.problem.channels) {}
 
   BN_DEVICE void ToNext() {
     row += 8;
@@ -36,16 +39,28 @@ struct Place {
     rows_left -= 8;
   }
 
-  BN_DEVICE bool IsInside() const { return rows_left > 0; }
+  BN_DEVICE bool HasRow() const { return rows_left > 0; }
+  BN_DEVICE bool IsInside() const { return HasRow() && partners.Exists(partners.is_second()); }
   BN_DEVICE Packet* In(int plane) const {
     return &SharedAt<Packet>(slot + plane * p.plan.plane_bytes);
   }
 
   BN_DEVICE void Fetch(const void* tensor, bool wide, int plane) const {
-    const char* source = static_cast<const char*>(tensor) + element * (wide ? 4 : 2);
-    StartPacketCopy(In(plane), source, CachePolicy::Drop(), IsInside());
-    if (wide)
-      StartPacketCopy(In(plane + 1), source + kPacketBytes, CachePolicy::Drop(), IsInside());
+    if (!wide) {
+      return StartPacketCopy(In(plane), static_cast<const uint16_t*>(tensor) + element,
+                             CachePolicy::Drop(), IsInside());
+    }
+    const int half = partners.is_second();
+    Unrolled<2>([&](int i) {
+      StartPacketCopy(In(plane + half) + i - half,
+                      static_cast<const float*>(tensor) + element + partners.Distance(i),
+                      CachePolicy::Drop(), HasRow() && partners.Exists(i));
+    });
+  }
+
+  template <typename Type>
+  BN_DEVICE void Store(void* tensor, bool wide, const Lanes<Type>& lanes) const {
+    partners.Store(tensor, element, wide, lanes, CachePolicy::Keep(), HasRow());
   }
 
   const Parameters& p;
@@ -54,6 +69,7 @@ struct Place {
   int slot;
   int gate;
   int rows_left;
+  Partners partners;
 };
 
 BN_DEVICE int OtherPlane(const Epilogue& e) { return 1 + e.Has(E::kWideY); }
@@ -125,13 +141,10 @@ BN_DEVICE void PullBack(const Parameters& p, const Epilogue& epilogue,
       const Beside<Type> beside(epilogue, at);
       Lanes<Type> dz = Widen<Type>(epilogue.Has(E::kWideY), at.In(0), at.In(1));
       norm.PullBack(dz, [&]() BN_INLINE { return product.template At<Type>(half); }, beside);
-      if (epilogue.Has(E::kDz)) {
-        StoreLanes(buffers.dz, at.element, epilogue.Has(E::kWideResidual), dz, CachePolicy::Keep(),
-                   at.IsInside());
-      }
+      if (epilogue.Has(E::kDz)) at.Store(buffers.dz, epilogue.Has(E::kWideResidual), dz);
       norm.AlongBranch(dz, beside);
       // All ones inside. As a select, this would become a branch around the work above.
-      const uint32_t mask = -at.rows_left >> 31;
+      const uint32_t mask = -uint32_t{at.IsInside()};
       Unrolled<4 * kPlanes>([&](int i) {
         rounded[half][i / 4].words[i % 4] =
             Element::Factor(Element::Narrow(&dz[2 * i / kPlanes])) & mask;
@@ -152,8 +165,7 @@ BN_DEVICE void PullBack(const Parameters& p, const Epilogue& epilogue,
     });
     if (p.plan.writes_scaled) {
       Unrolled<2>([&](int half) {
-        StoreLanes(buffers.scaled, places[half].element, kIsFloat<Element>,
-                   norm.DirectTerm(g(half)), CachePolicy::Keep(), places[half].IsInside());
+        places[half].Store(buffers.scaled, kIsFloat<Element>, norm.DirectTerm(g(half)));
       });
     }
     Unrolled<2>([&](int) { place.ToNext(); });

@@ -56,9 +56,7 @@ class Block {
     int stage = 0, finished = last_stage;
 #pragma unroll 1
     for (int tile = row_block_; tile < plan_.tiles; tile += plan_.row_blocks) {
-      plan_.stages == 4   ? AwaitCopies<2>()
-      : plan_.stages == 3 ? AwaitCopies<1>()
-                          : AwaitCopies<0>();
+      plan_.stages == 3 ? AwaitCopies<1>() : AwaitCopies<0>();
       if (p_.problem.measures || kBytesOf<Type> == 4) CompleteCotangent(tile, stage);
       SyncBlock();
       Fetch(tile + (plan_.stages - 1) * plan_.row_blocks, finished);
@@ -195,11 +193,13 @@ class Block {
     const auto body = [&](const auto& norm, int i, Lanes<Type>& dz) BN_INLINE {
       Packet& slot = SlotOfX(stage, i);
       const Lanes<Type> x = Widen<Type>(slot);
-      const Packet h = Factors<Type>(norm.ActivatedPacket(norm.Normalised(x)));
-      // Past the end, x stays zero. h may not be finite there.
-      if (8 * i < rows) slot = h;
+      Packet h = Factors<Type>(norm.ActivatedPacket(norm.Normalised(x)));
+      // Past the end, h may not be finite. As a select, this would become a branch.
+      const uint32_t mask = (8 * i - rows) >> 31;
+      for (uint32_t& word : h.words) word &= mask;
+      slot = h;
       norm.PullBack(dz, [&]() BN_INLINE { return x; });
-      AddGradients(norm, dz, x, sums_, 8 * i < rows ? ~0u : 0);
+      AddGradients(norm, dz, x, sums_);
       StorePacket(dx + 8 * i * x_packets_, Narrow(norm.DirectTerm(dz)).words, CachePolicy::Keep(),
                   8 * i < rows);
     };

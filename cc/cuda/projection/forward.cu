@@ -89,12 +89,11 @@ template <typename Type, int kGroups>
 BN_DEVICE void MultiplyChunk(const Parameters& p, int stage, int chunk,
                              GroupSums (&sums)[kGroups]) {
   const Packet* const slots = &SharedAt<Packet>(stage);
-  Packet h[kPackets];
-  Unrolled<kPackets>([&](int i) { h[i] = slots[i * kThreads + ThreadIndex()]; });
+  Packet h[kPackets] = {};
   ForEachPacket(p.problem.activation, p.affine.OfPacket<Type>(chunk * 4 + LaneIndex() % 4), h,
-                [](const auto& norm, int, Packet& packet) BN_INLINE {
-                  packet =
-                      Factors<Type>(norm.ActivatedPacket(norm.Normalised(Widen<Type>(packet))));
+                [&](const auto& norm, int i, Packet& packet) BN_INLINE {
+                  const Packet x = slots[i * kThreads + ThreadIndex()];
+                  packet = Factors<Type>(norm.ActivatedPacket(norm.Normalised(Widen<Type>(x))));
                 });
   Unrolled<4 * kGroups>([&](int j) {
     const Packet right = slots[kPackets * kThreads + j * kWarpThreads + LaneIndex()];

@@ -9,7 +9,7 @@
 namespace bn::cuda::projection {
 namespace {
 
-constexpr int kMostStages = 4;
+constexpr int kMostStages = 3;
 
 int InputsOfWarp(const Problem& problem) { return 4 * kPacketBytes / BytesOf(problem.type); }
 
@@ -69,19 +69,21 @@ std::vector<Plan> CandidatePlans(const Problem& problem, const DeviceLimits& dev
 // The constants are fitted to what benchmarks/native/projection_sweep.cu measures on an H100.
 double EstimateMicroseconds(const Problem& problem, const DeviceLimits& device, const Plan& plan) {
   constexpr double kClocksPerMicrosecond = 1750;
+  constexpr int kSchedulers = 4;
   const int bytes = BytesOf(problem.type), planes = 1 + problem.measures;
   const int waves = CeilDiv(plan.slices * plan.row_blocks, device.multiprocessors);
-  const double cotangents = 12.0 * problem.groups() * planes * bytes / plan.column_warps;
-  const double warp = 110 + 65 * problem.groups() + cotangents;
-  const double tile = warp * std::max(6, waves * plan.column_warps * plan.row_warps) +
-                      600.0 / (plan.stages - 1) / waves;
+  const double warp = 284 * problem.activation.cost / bytes +
+                      problem.groups() * (65 + 64.0 * planes * bytes / plan.column_warps);
+  // The warps of one block all want the same unit at the same time.
+  const int turns = CeilDiv(waves * plan.column_warps * plan.row_warps, kSchedulers);
+  const double tile = warp * (turns * (1 + 1.7 / waves) + 1.8);
   const double computing = CeilDiv(plan.tiles, plan.row_blocks) * tile / kClocksPerMicrosecond;
   // Slices after the first find y and its cotangent in L2.
-  const double row = 2 * problem.inputs + planes * problem.channels * (0.7 + 0.3 * plan.slices);
-  const double moving = row * bytes * problem.rows / (0.85 * device.bytes_per_microsecond);
+  const double row = 2 * problem.inputs + planes * problem.channels * (0.77 + 0.23 * plan.slices);
+  const double moving = row * bytes * problem.rows / (0.72 * device.bytes_per_microsecond);
   const double merging =
-      8.0 * plan.row_blocks * problem.gradient_floats() / device.bytes_per_microsecond;
-  return std::cbrt(std::pow(computing, 3) + std::pow(moving, 3)) + merging;
+      12.4 * plan.row_blocks * problem.gradient_floats() / device.bytes_per_microsecond;
+  return std::cbrt(std::pow(computing, 3) + std::pow(moving, 3)) + merging + plan.stages;
 }
 
 Plan ChoosePlan(const Problem& problem, const DeviceLimits& device, int64_t workspace_bytes) {

@@ -27,8 +27,7 @@ template <typename Type>
 BN_DEVICE void FetchCotangent(const Teams& p, const Corner& corner) {
   const int packets = p.packets.value(), bytes = p.problem.channels * kBytesOf<Type>;
 #pragma unroll 1
-  for (int index = WarpIndex(); index < RoundUp(p.tiling.octets, 2);
-       index += p.teams * p.team_warps) {
+  for (int index = WarpIndex(); index < p.tiling.octets; index += p.teams * p.team_warps) {
     const Octet octet(p.tiling, index);
     const int members = octet.Members(p.problem, corner),
               first = octet.FirstOfResult(p.problem, corner);
@@ -43,50 +42,48 @@ BN_DEVICE void FetchCotangent(const Teams& p, const Corner& corner) {
   CloseCopyBatch();
 }
 
-// The thread's part of each strip: two channels of one tap, under two members of each octet. It is
-// zero outside the result, where a pixel that is not finite would meet taps that it must not.
+// The thread's part of a strip: two channels of one tap, under two members of each octet. It is
+// zero for all but the first `members`, or a pixel that is not finite would meet taps that it must
+// not.
 template <typename Type>
-BN_DEVICE void GatherStrips(const Teams& p, const Corner& corner, int first,
-                            const int (&taps)[kStrips],
-                            typename Transposed<Type>::Strip (&strips)[kStrips]) {
+BN_DEVICE typename Transposed<Type>::Strip GatherStrip(int first, int next, int members) {
   constexpr int kWords = kBytesOf<Type> / 2;
   struct alignas(4 * kWords) Channels {
     uint32_t words[kWords];
   };
-  const int member = LaneIndex() % 4 * 2, next = p.problem.columns.stride * sizeof(Pixel<Type>);
+  typename Transposed<Type>::Strip strip;
   Unrolled<Transposed<Type>::kRows / kOctet>([&](int j) {
-    const Octet octet(p.tiling, first + j);
-    const int window = octet.Window<Type>(p, member) + LaneIndex() / 4 % 2 * sizeof(Channels);
-    const int members = octet.Members(p.problem, corner) - member;
-    Unrolled<kStrips>([&](int strip) {
-      Channels both[2] = {};
-      Unrolled<2>([&](int i) {
-        if (i < members && taps[strip] >= 0)
-          both[i] = SharedAt<Channels>(window + taps[strip] + i * next);
-      });
-      uint32_t* const words = strips[strip].words;
-      if constexpr (kWords == 1) {
-        words[2 * j] = (both[0].words[0] & 0xffff) | both[1].words[0] << 16;
-        words[2 * j + 1] = both[0].words[0] >> 16 | (both[1].words[0] & 0xffff0000);
-      } else {
-        Unrolled<4>([&](int i) { words[i] = both[i / 2].words[i % 2]; });
-      }
+    Channels both[2] = {};
+    Unrolled<2>([&](int i) {
+      if (j * kOctet + i < members) both[i] = SharedAt<Channels>(first + (j * kOctet + i) * next);
     });
+    if constexpr (kWords == 1) {
+      strip.words[2 * j] = LowerHalves(both[0].words[0], both[1].words[0]);
+      strip.words[2 * j + 1] = UpperHalves(both[0].words[0], both[1].words[0]);
+    } else {
+      Unrolled<4>([&](int i) { strip.words[i] = both[i / 2].words[i % 2]; });
+    }
   });
+  return strip;
 }
 
 template <typename Type, int kPanels>
 BN_KERNEL(kMostWarps* kWarpThreads)
 void StemBackward(BN_PARAMETER Teams p) {
   using Factor = Transposed<Type>;
-  constexpr int kOctets = Factor::kRows / kOctet;
   const Problem& problem = p.problem;
   const int warp = SameInWarp(WarpIndex()), team = warp / p.team_warps;
   const int first_tap = warp % p.strip_warps * kStrips * kStepTaps + LaneIndex() / 8;
   const int first_channel = warp % p.team_warps / p.strip_warps * kPanels * kPanelChannels;
   const int panels = Factor::InPanel(p.pitch) + first_channel * kBytesOf<Type>;
+  const int member = LaneIndex() % 4 * 2, next = problem.columns.stride * sizeof(Pixel<Type>);
+  // Taps past the last read the first, and their sums are dropped.
   int taps[kStrips];
-  Unrolled<kStrips>([&](int i) { taps[i] = BytesToTap<Type>(p, first_tap + i * kStepTaps); });
+  Unrolled<kStrips>([&](int i) {
+    const int tap = BytesToTap<Type>(p, first_tap + i * kStepTaps);
+    taps[i] = KeptInRegister(p.tiling.pixels + (tap < 0 ? 0 : tap) + member * next +
+                             LaneIndex() / 4 % 2 * sizeof(Pixel<Type>) / 2);
+  });
 
   float totals[kStrips][kPanels][4][4] = {};
 #pragma unroll 1
@@ -96,17 +93,34 @@ void StemBackward(BN_PARAMETER Teams p) {
     SharePixels<Type>(p, corner);
     AwaitCopies<0>();
     SyncBlock();
-#pragma unroll 2
-    for (int first = team * kOctets; first < p.tiling.octets; first += p.teams * kOctets) {
+    const int width = p.tiling.row_octets.value() * kOctet,
+              columns = problem.columns.outputs - corner.column;
+    const int rows = problem.rows.outputs - corner.row,
+              row_bytes =
+                  problem.rows.stride * p.tiling.input_columns.value() * sizeof(Pixel<Type>);
+    const auto multiply = [&](int row, int column, int members) BN_INLINE {
       typename Factor::Strip strips[kStrips];
-      GatherStrips<Type>(p, corner, first, taps, strips);
+      Unrolled<kStrips>([&](int i) {
+        strips[i] = GatherStrip<Type>(taps[i] + row * row_bytes + column * next, next, members);
+      });
       Unrolled<kPanels>([&](int j) {
-        const int offset = panels + first * kOctet * p.pitch + j * kPanelChannels * kBytesOf<Type>;
+        const int offset =
+            panels + (row * width + column) * p.pitch + j * kPanelChannels * kBytesOf<Type>;
         auto panel = Factor::LoadPanel(offset, p.pitch);
         Unrolled<8>(
             [&](int i) { panel.words[i / 4][i % 4] = Type::Factor(panel.words[i / 4][i % 4]); });
         Unrolled<kStrips>([&](int i) { Factor::MultiplyAdd(strips[i], panel, totals[i][j]); });
       });
+    };
+    const int step = p.teams * Factor::kRows,
+              whole = columns < width ? columns - Factor::kRows + 1 : width;
+#pragma unroll 1
+    for (int row = 0, column = team * Factor::kRows; row < p.tiling.rows && row < rows;
+         ++row, column -= width) {
+#pragma unroll 1
+      for (; column < whole; column += step) multiply(row, column, Factor::kRows);
+#pragma unroll 1
+      for (; column < width; column += step) multiply(row, column, columns - column - member);
     }
     SyncBlock();
   }
@@ -124,7 +138,9 @@ void StemBackward(BN_PARAMETER Teams p) {
       Factor::ForEachPair(totals[i][j], [&](int half, int in_panel, float a, float b) {
         const int input = LaneIndex() / 4 % 2 * 2 + half;
         const int channel = first_channel + j * kPanelChannels + in_panel;
-        if (taps[i] < 0 || input >= problem.inputs || channel >= problem.channels) return;
+        if (first_tap + i * kStepTaps >= problem.taps() || input >= problem.inputs ||
+            channel >= problem.channels)
+          return;
         const int entry =
             ((first_tap + i * kStepTaps) * problem.inputs + input) * problem.channels + channel;
         const Pair<float> before =

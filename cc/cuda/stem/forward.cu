@@ -63,12 +63,11 @@ BN_DEVICE void WriteOctets(const Parameters& p, const Corner& corner, int group,
   float sums[kOctets][kBands][4] = {};
   const Packet* weights =
       &SharedAt<Packet>(kWeights) + group * tiling.steps * kBands * kParts * kWarpThreads + lane;
-#pragma unroll 2
-  for (int step = 0; step < tiling.steps; ++step, weights += kBands * kParts * kWarpThreads) {
-    const int tap = (&SharedAt<int>(0))[step * kStepTaps + lane % 4];
+  const int* tap = &SharedAt<int>(0) + lane % 4;
+  const auto step = [&](bool is_whole) BN_INLINE {
     Pixel<Type> pixels[kOctets] = {};
     Unrolled<kOctets>([&](int j) {
-      if (tap >= 0) pixels[j] = SharedAt<Pixel<Type>>(windows[j] + tap);
+      if (is_whole || *tap >= 0) pixels[j] = SharedAt<Pixel<Type>>(windows[j] + *tap);
     });
     Unrolled<kBands * kParts>([&](int i) {
       const Packet left = weights[i * kWarpThreads];
@@ -77,7 +76,12 @@ BN_DEVICE void WriteOctets(const Parameters& p, const Corner& corner, int group,
         Type::MultiplyAdd(left.words, right[0], right[1], sums[j][i / kParts]);
       });
     });
-  }
+    tap += kStepTaps;
+    weights += kBands * kParts * kWarpThreads;
+  };
+#pragma unroll 2
+  for (int left = tiling.steps; left > 1; --left) step(true);
+  step(false);
 
   constexpr int kWords = kBands * kBytesOf<Type> / 2;
   struct alignas(kWords < 4 ? 4 * kWords : kPacketBytes) Words {

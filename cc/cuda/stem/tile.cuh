@@ -68,7 +68,7 @@ BN_DEVICE void SharePixels(const Parameters& p, const Corner& corner) {
       Pixel<Type> pixel;
       Unrolled<Pixel<Type>::kWords>([&](int word) {
         if constexpr (kBytesOf<Type> == 2) {
-          pixel.words[word] = bits[i][2 * word] | bits[i][2 * word + 1] << 16;
+          pixel.words[word] = LowerHalves(bits[i][2 * word], bits[i][2 * word + 1]);
         } else {
           pixel.words[word] = Type::Factor(bits[i][word]);
         }

@@ -1,7 +1,7 @@
 // How the stem's kernels divide the result. Needs no GPU.
 //
 // A block copies the pixels under a *tile* to shared memory, with 4 channels each. A tile's rows
-// are made of *octets* of neighbours, and a *step* of a product takes 4 taps.
+// are made of pairs of *octets* of neighbours, and a *step* of a product takes 4 taps.
 #pragma once
 
 #include "cuda/common/device.h"
@@ -27,7 +27,7 @@ struct Tiling {
   int bytes;
 };
 
-// The kernel needs `fixed_bytes`, and `octet_bytes` for each octet of a tile and for one more.
+// The kernel needs `fixed_bytes`, and `octet_bytes` for each octet of a tile.
 Tiling TilingFor(const Problem& problem, const DeviceLimits& device, int fixed_bytes,
                  int octet_bytes, int most_resident);
 

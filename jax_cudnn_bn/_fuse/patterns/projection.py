@@ -7,7 +7,6 @@ applies that norm if it is frozen.
 
 import dataclasses
 from collections.abc import Collection, Iterable
-from typing import Any
 
 import numpy as np
 from jax.extend.core import Var
@@ -16,17 +15,17 @@ from jax_cudnn_bn._fuse import carrying, deciding, matching, views
 from jax_cudnn_bn._fuse.convolutions import matrix
 from jax_cudnn_bn._fuse.graph import Node, type_of, variables
 from jax_cudnn_bn._fuse.matching import Context
-from jax_cudnn_bn._fuse.patterns import squeeze
 from jax_cudnn_bn._fuse.patterns.pieces import Pieces
 from jax_cudnn_bn._fuse.unit import Operand, Unit
 from jax_cudnn_bn._fuse.views import Move, Path
 from jax_cudnn_bn._ops.concatenation import Concatenation
-from jax_cudnn_bn._ops.depthwise import Depthwise
 from jax_cudnn_bn._ops.projection import Projection
 
 _NAME = "projection"
-# A norm's own kernel keeps a smaller tensor on the chip, and so reads it once anyway.
-_LEAST_MEASURED_BYTES = 32 << 20
+# A norm that finds its own statistics then needs two passes more, which its own kernel spares it
+# while it can keep x on the chip. With more outputs, the products take what is gained.
+_LEAST_UNMEASURED_BYTES = 32 << 20
+_MOST_UNMEASURED_CHANNELS = 64
 
 
 class Projections:
@@ -67,7 +66,9 @@ class Projections:
         ):
             return False
         # One that widens gains more from the norm after it, as a merged layer.
-        if not problem.source and _widens(node, axis, *problem.stats_shape):
+        (inputs,), channels = problem.stats_shape, type_of(node.result).shape[axis]
+        is_known = isinstance(inputs, int) and isinstance(channels, int)
+        if not is_known or (channels > inputs and not problem.source):
             return False
         if reason := self._refusal(unit, node, axis):
             unit.notes.append(f"the layer after it stays: {reason}")
@@ -108,10 +109,10 @@ class Projections:
         context = self._context
         for unit in units:
             found = self._carrier_of(unit)
-            if found and not unit.norm.frozen and self._gains_from_moments(unit):
+            # A norm with a kernel of its own would gain nothing.
+            if found and not unit.norm.frozen and unit.problem.layer:
                 carrying.measure(found[0], unit, _NAME)
                 context.settle(found[0])
-                squeeze.stream(context, unit)
             self._report(unit)
 
     def _load_concatenation(self, node: Node) -> None:
@@ -127,6 +128,12 @@ class Projections:
     def _refusal(self, unit: Unit, node: Node, axis: int) -> str | None:
         if any(type_of(unit.tail.start).sharding.spec[a] for a in unit.problem.stats_axes):
             return "its inputs are sharded"
+        scope, channels = self._context.scope, type_of(node.result).shape[axis]
+        pays = channels <= _MOST_UNMEASURED_CHANNELS and scope.is_large(
+            unit.y, unit.problem.dtype, _LEAST_UNMEASURED_BYTES
+        )
+        if not (pays or scope.ignores_sizes or self._is_measured(unit)):
+            return "at this size, the norm's own kernel and XLA's product are faster"
         return matrix.unlike_the_kernels(node.eqn, axis) or deciding.refusal(
             unit, unit.problem.replace(layer=_record(node, axis))
         )
@@ -139,12 +146,15 @@ class Projections:
         labels = [(carrier.tail + link).labels[axis] for axis in unit.problem.stats_axes]
         return (carrier, link) if tuple(labels) == carrier.problem.stats_axes else None
 
-    def _gains_from_moments(self, unit: Unit) -> bool:
-        problem = unit.problem
-        if isinstance(problem.layer, Depthwise | Projection):
-            return True
-        is_large = self._context.scope.is_large(unit.y, problem.dtype, _LEAST_MEASURED_BYTES)
-        return is_large and problem.is_plain and not problem.layers
+    def _is_measured(self, unit: Unit) -> bool:
+        """Whether its statistics are given, or the layer before it will find them."""
+        link = carrying.link_to(self._context, unit)
+        producer = link and self._context.graph.producer(link.start)
+        return (
+            not unit.is_training
+            or producer in self._context.reserved
+            or bool(self._carrier_of(unit))
+        )
 
     def _report(self, unit: Unit) -> None:
         """A call with no norm of its own is listed with the norm after it."""
@@ -155,11 +165,6 @@ class Projections:
             unit.before[:0] = ["pieces", *[_NAME] * (_NAME not in unit.before)]
         if carrier and (carrier.norm.is_absent or unit.is_carried):
             unit.carriers.append(carrier)
-
-
-def _widens(node: Node, axis: int, inputs: Any) -> bool:
-    channels = type_of(node.result).shape[axis]
-    return not (isinstance(channels, int) and isinstance(inputs, int)) or channels > inputs
 
 
 def _record(node: Node, axis: int) -> Projection:

@@ -36,6 +36,9 @@ inline int SameInWarp(int value) { return value; }
 inline void ForgetMemory() {}
 inline int CountBits(uint32_t bits) { return __builtin_popcount(bits); }
 
+inline uint32_t LowerHalves(uint32_t a, uint32_t b) { return (a & 0xffff) | b << 16; }
+inline uint32_t UpperHalves(uint32_t a, uint32_t b) { return a >> 16 | b >> 16 << 16; }
+
 inline uint32_t SwapInWarp(uint32_t value, int distance) {
   return emulator::ShareInWarp({value})[LaneOfThread() ^ distance][0];
 }
