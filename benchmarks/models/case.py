@@ -21,7 +21,6 @@ from jax_cudnn_bn._kernels.family import Site
 
 LEARNING_RATE = 0.01
 FINETUNING_RATE = 1e-6  # Nothing holds the random weights' activations in check.
-CHECKED_STEPS = 5
 
 _START = time.perf_counter()
 
@@ -34,6 +33,7 @@ class Data:
     stats: list[np.ndarray]
     inputs: jax.Array
     labels: jax.Array
+    checked_steps: int
 
     @classmethod
     def make(cls, model: Model, batch: int, side: int) -> "Data":
@@ -45,6 +45,7 @@ class Data:
             model.initial_leaves(model.stats, rng),
             jax.device_put(inputs),
             jax.device_put(rng.integers(CLASSES, size=len(inputs), dtype=np.int32)),
+            model.checked_steps,
         )
 
 
@@ -126,7 +127,7 @@ class Case:
     def warm_up(self) -> None:
         """Runs the first steps, and keeps their losses or logits for comparison."""
         self.state = jax.device_put(self._initial_state())
-        results = [self.step() for _ in range(CHECKED_STEPS)]
+        results = [self.step() for _ in range(self.data.checked_steps)]
         self.checked = np.asarray(jax.device_get(results), np.float64)
         if self.phase != "inference":
             self.record["losses"] = self.checked.tolist()

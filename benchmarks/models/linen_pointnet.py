@@ -27,7 +27,10 @@ class PointNet(nn.Module):
 
 def pointnet(variant: Variant, shallow: bool, disable: Sequence[str] = ()) -> Model:
     net = PointNet((64, 128) if shallow else (64, 64, 64, 128, 1024), norm_of(variant))
-    return model_of(net, variant, disable, example_shape=_cloud, dtype="float32", batch_divisor=2)
+    # Rounding decides which points win. From the third step on, Flax's own loss in TF32 is up to 3%
+    # from that at the highest precision.
+    options = {"example_shape": _cloud, "batch_divisor": 2, "checked_steps": 2}
+    return model_of(net, variant, disable, dtype="float32", **options)
 
 
 def _cloud(side: int) -> tuple[int, ...]:

@@ -33,6 +33,7 @@ class Model:
       batch_divisor: for a model that is trained on smaller batches than the others.
       fan_in: a weight's number of inputs, given its shape.
       phases: those that differ from each other, and that it is used in.
+      checked_steps: how many of the first steps' results must agree between the variants.
       takes_our_layer: whether its norms can be swapped for this package's.
     """
 
@@ -44,6 +45,7 @@ class Model:
     batch_divisor: int = 1
     fan_in: Callable[[tuple[int, ...]], int] = lambda shape: math.prod(shape[:-1])
     phases: tuple[Phase, ...] = get_args(Phase)
+    checked_steps: int = 5
     takes_our_layer: bool = True
 
     def input_type(self, batch: int, side: int) -> jax.ShapeDtypeStruct:

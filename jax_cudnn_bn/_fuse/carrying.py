@@ -10,12 +10,13 @@ from jax.extend.core import Var
 from jax_cudnn_bn._fuse import matching
 from jax_cudnn_bn._fuse.graph import Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
-from jax_cudnn_bn._fuse.unit import Operand, Result, Unit, bind
+from jax_cudnn_bn._fuse.unit import Measurement, Operand, Result, Unit, bind
 from jax_cudnn_bn._fuse.views import Path
 from jax_cudnn_bn._ops import norm
 from jax_cudnn_bn._ops.call import Call, Norm, Surroundings
 from jax_cudnn_bn._ops.layer import Layer
 from jax_cudnn_bn._ops.maximum import Maximum
+from jax_cudnn_bn._ops.operands import STATS
 from jax_cudnn_bn._ops.pool import MaxPool
 from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._primitives import stages
@@ -70,21 +71,33 @@ def link_to(context: Context, unit: Unit) -> Path | None:
     return matching.upstream(context.graph, unit.head.start) + unit.head
 
 
+def moments(carrier: Unit, measured: Problem) -> dict[str, Operand] | None:
+    """Has the carrier find the statistics of its result for a call, if they can span the same."""
+    replicas, problem = measured.norm.replicas, carrier.problem
+    is_bound = carrier.is_training or problem.measures
+    if measured.mask_shape or (is_bound and carrier.norm.replicas != replicas):
+        return None
+    if not problem.measures:
+        carrier.problem = problem.replace(measures=True).with_norm(replicas=replicas)
+        new = carrier.statistics(*measured.stats_shape)
+        carrier.results |= {value: Result(f"y_{name}") for name, value in new.items()}
+    values = {result.name: value for value, result in carrier.results.items()}
+    return {name: Operand((values[f"y_{name}"],)) for name in STATS}
+
+
+def handed_on(measurement: Measurement, given: dict[str, Operand]) -> Node:
+    """Defines its results as statistics that another call has found."""
+    return dataclasses.replace(measurement, operands=given, run=lambda a, _: a).definition()
+
+
 def measure(carrier: Unit, unit: Unit, name: str) -> None:
     """The unit's statistics come from the carrier, and it is left to apply them."""
-    measured = unit.measurement or unit
-    replicas = measured.problem.norm.replicas
-    if not (unit.is_training or unit.measurement) or measured.problem.mask_shape:
+    is_measured = unit.is_training or unit.measurement
+    given = is_measured and moments(carrier, (unit.measurement or unit).problem)
+    if not given:
         return
-    if carrier.is_training and carrier.norm.replicas != replicas:
-        return
-    carrier.problem = carrier.problem.replace(measures=True).with_norm(replicas=replicas)
-    moments = carrier.statistics(*unit.problem.stats_shape)
-    carrier.results |= {value: Result(f"y_{name}") for name, value in moments.items()}
-    given = {name: Operand((value,)) for name, value in moments.items()}
     if unit.measurement:
-        handed_on = dataclasses.replace(unit.measurement, operands=given, run=lambda a, _: a)
-        unit.beside.append(handed_on.definition())
+        unit.beside.append(handed_on(unit.measurement, given))
         unit.measurement = None
     else:
         unit.take_statistics(given)

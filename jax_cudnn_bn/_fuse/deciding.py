@@ -4,12 +4,16 @@ import math
 
 from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse.graph import type_of
-from jax_cudnn_bn._fuse.scope import own_shape
+from jax_cudnn_bn._fuse.scope import Scope, own_shape
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._kernels import route
 from jax_cudnn_bn._kernels.family import Site
 from jax_cudnn_bn._ops.call import with_new_axis
 from jax_cudnn_bn._ops.problem import Problem
+
+# For a group or instance norm, whose kernels have vectors for each example, and a workspace.
+_LEAST_BYTES = 1 << 20
+_LEAST_POSITIONS = 32
 
 
 def refusal(unit: Unit, problem: Problem) -> str | None:
@@ -25,13 +29,20 @@ def refusal(unit: Unit, problem: Problem) -> str | None:
     return found.reason if isinstance(found, route.Apart) and is_left else None
 
 
-def objection(unit: Unit) -> str | None:
+def objection(scope: Scope, unit: Unit) -> str | None:
     """Why another library's group or instance norm would not gain from being our call."""
     if not (unit.norm.is_stock and unit.norm.is_per_example) or route.is_pinned(unit.problem):
         return None
     steps, _ = route.unfolded("forward", unit.problem, Site())
     on_xla = (step.reasons["cuda"] for step in steps if step.backend == "xla")
-    return route.obstacle_to_fusing(unit.problem) or next(on_xla, None)
+    if reason := route.obstacle_to_fusing(unit.problem) or next(on_xla, None):
+        return reason
+    rows = unit.problem.rows
+    if not scope.is_large(unit.tail.start, unit.problem.dtype, _LEAST_BYTES):
+        return "it is too small for a kernel to pay"
+    if isinstance(rows, int) and rows < _LEAST_POSITIONS and not scope.ignores_sizes:
+        return f"an example has {rows} positions, too few for a kernel to pay"
+    return None
 
 
 def joined(problem: Problem) -> Problem:

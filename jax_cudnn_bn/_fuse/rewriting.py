@@ -196,7 +196,7 @@ def _match(context: Context) -> dict[Node, Unit]:
             continue
         if not unit.is_left_to_xla:
             _apply((*_OUTPUT_CAST, *_BY_READERS), context, unit)
-            if reason := deciding.objection(unit):
+            if reason := deciding.objection(context.scope, unit):
                 units[node] = dataclasses.replace(
                     found[node].copy(), is_declined=True, reason=reason
                 )
@@ -211,6 +211,7 @@ def _match(context: Context) -> dict[Node, Unit]:
             max_pool.keep_positions(context, unit)
     layers.absorb(units)
     projections.absorb(units.values())
+    shared.leave_moments_to_producers(list(units.values()))
     pointwise.absorb(context, units)
     context.owners |= {node: unit for unit in units.values() for node in unit.taken}
     for unit in units.values():

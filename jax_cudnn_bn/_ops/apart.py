@@ -58,7 +58,7 @@ def run(run_rest: Run, stage: Stage, call: Call, arrays: Arrays) -> Arrays:
     gradients = with_pullback(h)[1](_with_moments(problem, arrays))
     others["dy"] = gradients.pop("dx")
     results = run_rest(stage, rest if stage == "backward" else rest.local(), others) | gradients
-    if stage == "gradient_sums":
+    if stage == "gradient_sums" and not rest.sums_find_direct_term:
         results["dx"] = _direct_term(rest, others | results)
     return results
 

@@ -1,6 +1,7 @@
 """A 1×1 convolution or a dense layer."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -11,6 +12,20 @@ from jax import lax
 from jax_cudnn_bn._ops.layer import Axes, Layer, Shape, with_channels
 from jax_cudnn_bn._ops.operands import Arrays
 from jax_cudnn_bn._ops.problem import Problem
+
+
+def product(rows: jax.Array, weights: jax.Array, precision: lax.Precision) -> jax.Array:
+    """Along the last axis. JAX 0.11's CPU would round the partial sums of a bfloat16 gradient."""
+
+    def multiply(dtype: Any, *factors: jax.Array) -> jax.Array:
+        left, right = (factor.astype(dtype) for factor in factors)
+        numbers = ((rows.ndim - 1,), (0,)), ((), ())
+        return lax.dot_general(left, right, numbers, precision).astype(rows.dtype)
+
+    own, wide = (functools.partial(multiply, dtype) for dtype in (rows.dtype, jnp.float32))
+    if rows.dtype != jnp.bfloat16:
+        return own(rows, weights)
+    return lax.platform_dependent(rows, weights, cuda=own, default=wide)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,16 +50,18 @@ class Pointwise(Layer):
     def __call__(self, problem: Problem, x: jax.Array, arrays: Arrays) -> jax.Array:
         (axis,), spatial = problem.norm.channel_axes, x.ndim - 2
         rows, weights = jnp.moveaxis(x, axis, -1), arrays["weights"].astype(x.dtype)
+        # In a derivative of the statistics, x is wider than the layer's own.
+        precision = self.precision if x.dtype == problem.dtype else lax.Precision.HIGHEST
         # For a dot's weight gradient, XLA may copy its input. cuDNN's is float16, and can overflow.
         if self.is_repeated and 1 <= spatial <= 3 and x.dtype != jnp.float16:
             image, window = (0, x.ndim - 1, *range(1, x.ndim - 1)), range(spatial)
             layouts = lax.ConvDimensionNumbers(image, (x.ndim - 1, spatial, *window), image)
             weights, strides = lax.expand_dims(weights, window), (1,) * spatial
             z = lax.conv_general_dilated(
-                rows, weights, strides, "VALID", None, None, layouts, precision=self.precision
+                rows, weights, strides, "VALID", None, None, layouts, precision=precision
             )
         else:
-            z = lax.dot_general(rows, weights, (((x.ndim - 1,), (0,)), ((), ())), self.precision)
+            z = product(rows, weights, precision)
         return jnp.moveaxis(z, -1, axis)
 
     def result_shape(self, shape: Shape, channel_axes: tuple[int, ...]) -> Shape:

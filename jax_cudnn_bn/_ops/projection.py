@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax_cudnn_bn._ops.finishing import Finishing
 from jax_cudnn_bn._ops.layer import Axes, Shape, with_channels
 from jax_cudnn_bn._ops.operands import Arrays
+from jax_cudnn_bn._ops.pointwise import product
 from jax_cudnn_bn._ops.problem import Problem
 
 
@@ -30,7 +31,7 @@ class Projection(Finishing):
 
     def __call__(self, problem: Problem, x: jax.Array, arrays: Arrays) -> jax.Array:
         (axis,), weights = problem.norm.channel_axes, arrays["weights"].astype(x.dtype)
-        y = jnp.tensordot(x, weights, (axis, 0), precision=self.precision)
+        y = product(jnp.moveaxis(x, axis, -1), weights, self.precision)
         return self._finished(problem, jnp.moveaxis(y, -1, axis), arrays)
 
     def result_shape(self, shape: Shape, channel_axes: tuple[int, ...]) -> Shape:

@@ -24,13 +24,21 @@ struct AffineTable {
 
   BN_DEVICE void Fill(const Problem& problem, const Buffers& b, int first_input) const {
 #pragma unroll 1
-    for (int i = ThreadIndex(); i < count; i += BlockThreads()) {
-      const int input = first_input + i;
-      const bool inside = input < problem.inputs;
-      float* const entry = &SharedAt<float>(offset) + i;
-      entry[0] = inside ? b.mean[input] : 0;
-      entry[count] = inside ? b.scale[input] * InverseDeviation(b.var[input], problem.epsilon) : 0;
-      entry[2 * count] = inside ? b.bias[input] : 0;
+    for (int i = 4 * ThreadIndex(); i < count; i += 4 * BlockThreads()) {
+      const bool inside = first_input + i < problem.inputs;
+      const auto four = [&](const float* vector) {
+        Packet packet{};
+        LoadConstantPacket(vector + first_input + i, packet.words, inside);
+        return packet;
+      };
+      const Packet mean = four(b.mean), bias = four(b.bias);
+      const Lanes<Float32> var = Widen<Float32>(four(b.var));
+      Lanes<Float32> gain = Widen<Float32>(four(b.scale));
+      Unrolled<4>(
+          [&](int j) { gain[j] *= inside ? InverseDeviation(var[j], problem.epsilon) : 0; });
+      const Packet rows[] = {mean, Narrow(gain), bias};
+      Unrolled<3>(
+          [&](int j) { SharedAt<Packet>(offset + (j * count + i) * sizeof(float)) = rows[j]; });
     }
   }
 

@@ -19,24 +19,27 @@ struct Teams : Parameters {
   int strip_warps;
   int team_warps;
   int teams;
-  Divisor packets;  // Of a pixel of dy, up to whole shares of a warp.
+  Divisor packets;  // Of a pixel of dy, up to whole panels: a power of two, of at most a warp.
   int pitch;
 };
 
 template <typename Type>
 BN_DEVICE void FetchCotangent(const Teams& p, const Corner& corner) {
-  const int packets = p.packets.value(), bytes = p.problem.channels * kBytesOf<Type>;
+  const Problem& problem = p.problem;
+  const int width = p.tiling.row_octets.value() * kOctet, bytes = problem.channels * kBytesOf<Type>;
+  const int first = p.packets.Quotient(ThreadIndex()), step = p.packets.Quotient(BlockThreads());
+  const int byte = p.packets.Remainder(ThreadIndex()) * kPacketBytes;
+  const int columns = byte < bytes ? problem.columns.outputs - corner.column : 0;
 #pragma unroll 1
-  for (int index = WarpIndex(); index < p.tiling.octets; index += p.teams * p.team_warps) {
-    const Octet octet(p.tiling, index);
-    const int members = octet.Members(p.problem, corner),
-              first = octet.FirstOfResult(p.problem, corner);
+  for (int row = 0; row < p.tiling.rows && corner.row + row < problem.rows.outputs; ++row) {
+    const int start =
+        (corner.image * problem.rows.outputs + corner.row + row) * problem.columns.outputs +
+        corner.column;
 #pragma unroll 1
-    for (int i = LaneIndex(); i < kOctet * packets; i += kWarpThreads) {
-      const int member = p.packets.Quotient(i), byte = (i - member * packets) * kPacketBytes;
-      StartPacketCopyOrZeros(&SharedAt<char>((index * kOctet + member) * p.pitch + byte),
-                             static_cast<const char*>(p.buffers.dy) + byte, first + member, bytes,
-                             member < members && byte < bytes);
+    for (int column = first; column < width; column += step) {
+      StartPacketCopyOrZeros(&SharedAt<char>((row * width + column) * p.pitch + byte),
+                             static_cast<const char*>(p.buffers.dy) + byte, start + column, bytes,
+                             column < columns);
     }
   }
   CloseCopyBatch();
@@ -96,8 +99,7 @@ void StemBackward(BN_PARAMETER Teams p) {
     const int width = p.tiling.row_octets.value() * kOctet,
               columns = problem.columns.outputs - corner.column;
     const int rows = problem.rows.outputs - corner.row,
-              row_bytes =
-                  problem.rows.stride * p.tiling.input_columns.value() * sizeof(Pixel<Type>);
+              row_bytes = problem.rows.stride * p.tiling.input_columns * sizeof(Pixel<Type>);
     const auto multiply = [&](int row, int column, int members) BN_INLINE {
       typename Factor::Strip strips[kStrips];
       Unrolled<kStrips>([&](int i) {
@@ -117,7 +119,7 @@ void StemBackward(BN_PARAMETER Teams p) {
 #pragma unroll 1
     for (int row = 0, column = team * Factor::kRows; row < p.tiling.rows && row < rows;
          ++row, column -= width) {
-#pragma unroll 1
+#pragma unroll 2
       for (; column < whole; column += step) multiply(row, column, Factor::kRows);
 #pragma unroll 1
       for (; column < width; column += step) multiply(row, column, columns - column - member);

@@ -40,42 +40,45 @@ struct Corner {
   int column;
 };
 
+// Each warp takes whole rows.
 template <typename Type>
 BN_DEVICE void SharePixels(const Parameters& p, const Corner& corner) {
   constexpr int kAtOnce = 8;
   const Axis &rows = p.problem.rows, &columns = p.problem.columns;
-  const auto* const image = static_cast<const typename Type::Bits*>(p.buffers.x) +
-                            int64_t{corner.image} * rows.length * columns.length * p.problem.inputs;
+  const int inputs = p.problem.inputs, width = p.tiling.input_columns;
   const int top = corner.row * rows.stride - rows.padding;
   const int left = corner.column * columns.stride - columns.padding;
+  const int height = rows.Span(p.tiling.rows), warps = BlockThreads() / kWarpThreads;
 #pragma unroll 1
-  for (int first = ThreadIndex(); first < p.tiling.input_pixels;
-       first += kAtOnce * BlockThreads()) {
-    uint32_t bits[kAtOnce][kMostInputs] = {};
-    Unrolled<kAtOnce>([&](int i) {
-      const int index = first + i * BlockThreads();
-      const uint32_t row = top + p.tiling.input_columns.Quotient(index);
-      const uint32_t column = left + p.tiling.input_columns.Remainder(index);
-      const bool is_inside = index < p.tiling.input_pixels &&
-                             row < static_cast<uint32_t>(rows.length) &&
-                             column < static_cast<uint32_t>(columns.length);
-      const uint32_t start = (row * columns.length + column) * p.problem.inputs;
-      Unrolled<kMostInputs>([&](int input) {
-        if (is_inside && input < p.problem.inputs) bits[i][input] = (image + start)[input];
+  for (int row = WarpIndex(); row < height; row += warps) {
+    const uint32_t length =
+        static_cast<uint32_t>(top + row) < static_cast<uint32_t>(rows.length) ? columns.length : 0;
+    const int64_t start = (int64_t{corner.image} * rows.length + top + row) * columns.length + left;
+#pragma unroll 1
+    for (int column = LaneIndex(); column < width; column += kAtOnce * kWarpThreads) {
+      const auto* const source =
+          static_cast<const typename Type::Bits*>(p.buffers.x) + (start + column) * inputs;
+      uint32_t bits[kAtOnce][kMostInputs] = {};
+      Unrolled<kAtOnce>([&](int i) {
+        const int offset = i * kWarpThreads;
+        const int count = static_cast<uint32_t>(left + column + offset) < length ? inputs : 0;
+        Unrolled<kMostInputs>([&](int input) {
+          if (input < count) bits[i][input] = (source + offset * inputs)[input];
+        });
       });
-    });
-    Unrolled<kAtOnce>([&](int i) {
-      Pixel<Type> pixel;
-      Unrolled<Pixel<Type>::kWords>([&](int word) {
-        if constexpr (kBytesOf<Type> == 2) {
-          pixel.words[word] = LowerHalves(bits[i][2 * word], bits[i][2 * word + 1]);
-        } else {
-          pixel.words[word] = Type::Factor(bits[i][word]);
-        }
+      Pixel<Type>* const target = &SharedAt<Pixel<Type>>(p.tiling.pixels) + row * width + column;
+      Unrolled<kAtOnce>([&](int i) {
+        Pixel<Type> pixel;
+        Unrolled<Pixel<Type>::kWords>([&](int word) {
+          if constexpr (kBytesOf<Type> == 2) {
+            pixel.words[word] = LowerHalves(bits[i][2 * word], bits[i][2 * word + 1]);
+          } else {
+            pixel.words[word] = Type::Factor(bits[i][word]);
+          }
+        });
+        if (column + i * kWarpThreads < width) target[i * kWarpThreads] = pixel;
       });
-      const int index = first + i * BlockThreads();
-      if (index < p.tiling.input_pixels) (&SharedAt<Pixel<Type>>(p.tiling.pixels))[index] = pixel;
-    });
+    }
   }
 }
 
@@ -89,7 +92,7 @@ struct Octet {
   // The byte at which the window of one of its members starts.
   template <typename Type>
   BN_DEVICE int Window(const Parameters& p, int member) const {
-    const int pixel = row * p.problem.rows.stride * p.tiling.input_columns.value() +
+    const int pixel = row * p.problem.rows.stride * p.tiling.input_columns +
                       (column + member) * p.problem.columns.stride;
     return p.tiling.pixels + pixel * sizeof(Pixel<Type>);
   }
@@ -114,7 +117,7 @@ struct Octet {
 template <typename Type>
 BN_DEVICE int BytesToTap(const Parameters& p, int tap) {
   const int row = tap / p.problem.columns.size, column = tap % p.problem.columns.size;
-  const int bytes = (row * p.tiling.input_columns.value() + column) * sizeof(Pixel<Type>);
+  const int bytes = (row * p.tiling.input_columns + column) * sizeof(Pixel<Type>);
   return tap < p.problem.taps() ? bytes : -1;
 }
 

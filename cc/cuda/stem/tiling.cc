@@ -25,13 +25,13 @@ Tiling TilingFor(const Problem& problem, const DeviceLimits& device, int fixed_b
     tiling.rows = rows;
     tiling.row_octets = Divisor(octets);
     tiling.octets = rows * octets;
-    tiling.input_columns = Divisor(problem.columns.Span(octets * kOctet));
-    tiling.input_pixels = problem.rows.Span(rows) * tiling.input_columns.value();
+    tiling.input_columns = problem.columns.Span(octets * kOctet);
     tiling.tiles_across = Divisor(CeilDiv(across, pairs));
     tiling.tiles_down = Divisor(CeilDiv(down, rows));
     tiling.tiles = problem.images * tiling.tiles_down.value() * tiling.tiles_across.value();
     tiling.pixels = fixed_bytes + tiling.octets * octet_bytes;
-    tiling.bytes = tiling.pixels + tiling.input_pixels * kMostInputs * BytesOf(problem.type);
+    tiling.bytes = tiling.pixels + problem.rows.Span(rows) * tiling.input_columns * kMostInputs *
+                                       BytesOf(problem.type);
     const int resident = std::min(most_resident, device.BlocksWithShared(tiling.bytes));
     tiling.blocks = std::min(tiling.tiles, device.multiprocessors * resident);
     return tiling;

@@ -17,8 +17,7 @@ struct Tiling {
   int rows;
   Divisor row_octets;
   int octets;
-  int input_pixels;
-  Divisor input_columns;
+  int input_columns;
   Divisor tiles_across;
   Divisor tiles_down;
   int tiles;

@@ -7,14 +7,14 @@ them, so one call finds those, and its gradient takes what comes through them ju
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend.core import Var, primitives
 
-from jax_cudnn_bn._fuse import deciding, draft, matching, views
+from jax_cudnn_bn._fuse import carrying, deciding, draft, matching, views
 from jax_cudnn_bn._fuse.graph import Graph, type_of, variables
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.nvidia import Operation
@@ -24,6 +24,7 @@ from jax_cudnn_bn._kernels import cuda, layout
 from jax_cudnn_bn._kernels.pieces import MOST_PIECES
 from jax_cudnn_bn._ops.call import Call
 from jax_cudnn_bn._ops.concatenation import Concatenation
+from jax_cudnn_bn._ops.finishing import Finishing
 from jax_cudnn_bn._ops.layer import with_channels
 from jax_cudnn_bn._ops.operands import STATS, Arrays, without
 from jax_cudnn_bn._ops.problem import Problem
@@ -68,6 +69,22 @@ class Pieces:
             )
         _read(unit, head, pieces, is_repeated=is_shared)
         return True
+
+    def leave_moments_to_producers(self, units: Sequence[Unit]) -> None:
+        """A piece that one of our layers stores is measured on its way."""
+        carriers = (own for unit in units for own in (unit, *unit.carriers))
+        producers = {own.y: own for own in carriers if _can_measure(own)}
+        found = set()
+        for (piece, axis, *_), (call, _) in self._measured.items():
+            carrier = producers.get(piece)
+            if not carrier or (carrier.tail.labels[axis],) != carrier.problem.stats_axes:
+                continue
+            if given := carrying.moments(carrier, call.problem):
+                # The last unit's definitions come last, and so win.
+                units[-1].beside += [carrying.handed_on(call, given), carrier.definition()]
+                found.add(call)
+        for unit in units:
+            unit.measurement = None if unit.measurement in found else unit.measurement
 
     def joins(self, unit: Unit) -> bool:
         """Whether its x is a concatenation along the channels."""
@@ -153,6 +170,11 @@ def repeat_for_backward(context: Context, unit: Unit) -> None:
     unit.taken.append(node)
     unit.notes.append("it runs again backward, to save memory")
     context.settle(unit)
+
+
+def _can_measure(unit: Unit) -> bool:
+    layer = unit.problem.layer
+    return isinstance(layer, Finishing) and not layer.is_centred
 
 
 def _widths(unit: Unit, head: Path, pieces: list[Var]) -> tuple[int, ...]:

@@ -1,9 +1,7 @@
-"""`fuse` rewrites the convolution of an image, and some of those that read y."""
+"""The other forms of a stem that our kernels refuse, and of some convolutions that read y."""
 
 import functools
-import re
 
-import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -12,7 +10,7 @@ from jax.nn import silu
 
 import jax_cudnn_bn as bn
 from jax_cudnn_bn._fuse.convolutions.padding import evenly_padded
-from jax_cudnn_bn._fuse.convolutions.stem import by_rows, by_space_to_depth
+from jax_cudnn_bn._fuse.convolutions.stem import by_space_to_depth
 from jax_cudnn_bn._fuse.convolutions.upsampling import by_depth_to_space
 from jax_cudnn_bn._fuse.nvidia import Operation
 from tests.support import harness
@@ -41,15 +39,13 @@ def assert_same_convolution(rewrite, x, weights, *args, **options):
         (("NWC", "WIO", "NWC"), (2, 12, 2), (3, 2, 8), (2,), "VALID"),
     ],
 )
-@pytest.mark.parametrize("form", ["patches", "whole rows", "no zero taps"])
+@pytest.mark.parametrize("form", ["patches", "whole rows"])
 def test_each_stem_is_the_same_convolution(layouts, image, window, strides, padding, form):
     x, weights = normal(0, image), normal(1, window)
     if padding == "VALID":
         x[:, -1] = np.nan  # No window reaches it.
 
     def rewrite(convolution, x, weights):
-        if form == "no zero taps":
-            return by_rows(convolution, x, weights)
         width = jax.eval_shape(convolution, x, weights).shape[layouts[2].index("W")]
         return by_space_to_depth(convolution, width if form == "whole rows" else 1, x, weights)
 
@@ -92,78 +88,6 @@ def test_upsampling_without_overlap_becomes_a_product(window, is_rewritten):
     args = normal(0, (4, 6, 6, 16), BF16), normal(1, (window, window, 16, 8), BF16)
     compare_fused(upsample, *args)
     assert ("convolution" in harness.lowered_for_cuda(bn.fuse(upsample), *args)) != is_rewritten
-
-
-def stem(x, weights):
-    z = lax.conv_general_dilated(
-        x, weights, (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
-    return silu(bn.batch_norm_training(z)[0])
-
-
-def test_a_stem_is_rewritten_for_nvidia_gpus_alone():
-    args = normal(0, (4, 16, 16, 3), BF16), normal(1, (7, 7, 3, 16), BF16)
-    compare_fused(stem, *args)
-    traced = jax.jit(with_gradients(bn.fuse(stem))).trace(*args)
-    for platform in "cuda", "cpu":
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert bool(re.search("convolution.*64x4x2x64xbf16", text)) == (platform == "cuda")
-    with jax.default_device(jax.devices("cpu")[0]):
-        (call,) = bn.fuse(stem).report(*args).calls
-    assert call.before == () and "only on NVIDIA GPUs" in call.notes[0]
-
-
-@pytest.mark.parametrize(
-    ("channels", "tail", "copies"),
-    [
-        (32, lambda y: y, 2),
-        (128, lambda y: y, 1),
-        (32, lambda y: nn.max_pool(y, (2, 2), (2, 2)), 1),
-    ],
-    ids=["large beside the result", "small", "before a pool"],
-)
-def test_backward_rearranges_the_image_again_where_keeping_it_would_show(channels, tail, copies):
-    def loss(weights, x):
-        z = lax.conv_general_dilated(
-            x, weights, (2, 2), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
-        )
-        return tail(nn.relu(bn.batch_norm_training(z)[0])).astype("f4").sum()
-
-    args = normal(1, (3, 3, 3, channels), BF16), normal(0, (5, 16, 16, 3), BF16)
-    text = harness.lowered_for_cuda(jax.grad(bn.fuse(loss)), *args)
-    assert len(re.findall(r"transpose .*dims = \[0, 1, 3, 2, 4, 5\] : \(tensor<5x", text)) == copies
-
-
-@pytest.mark.parametrize("statistics", ["frozen", "masked"])
-@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize(
-    ("window", "stride", "dtype", "rows"),
-    [
-        (7, 2, BF16, "7x2x16"),
-        (3, 1, BF16, "3x1x16"),
-        (3, 2, BF16, "3x1x16"),
-        (7, 2, "f2", "7x1x24"),
-    ],
-)
-def test_a_bad_pixel_spoils_only_the_outputs_that_read_it(
-    any_layer_pays, monkeypatch, statistics, value, window, stride, dtype, rows
-):
-    x, weights = normal(0, (17, 16, 16, 3), dtype), normal(1, (window, window, 3, 16))
-    # One in each column. The last image is clean, for the mask.
-    x[range(16), range(16), range(16), 1], ones = value, np.ones(16, np.float32)
-    weights[..., 0] = 2**-24  # The least float16.
-
-    def function(x, weights):
-        layouts, strides = ("NHWC", "HWIO", "NHWC"), (stride, stride)
-        z = lax.conv_general_dilated(x, weights.astype(dtype), strides, "SAME", None, None, layouts)
-        if statistics == "frozen":
-            return bn.batch_norm_inference(z, ones, ones, ones, ones)
-        return bn.batch_norm_training(z, mask=np.arange(17).reshape(17, 1, 1, 1) == 16)[0]
-
-    assert f"16x{rows}" in harness.lowered_for_cuda(bn.fuse(function), x, weights)
-    harness.take_cuda_branches(monkeypatch)
-    fused, plain = (np.float32(jax.jit(f)(x, weights)) for f in (bn.fuse(function), function))
-    np.testing.assert_allclose(fused, plain, 2**-6, 2**-3)
 
 
 def downsample(x, weights, residual=None, strides=(2, 2)):

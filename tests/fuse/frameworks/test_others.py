@@ -53,7 +53,11 @@ def test_hugging_face(tmp_path):
     def train(model):
         return lambda x: model(x, train=True, return_dict=False)
 
-    assert [count_fused(train(m), x) for m in (fused, copy.deepcopy(fused), model)] == [3, 3, 0]
+    assert [count_fused(train(m), x) for m in (fused, copy.deepcopy(fused), model)] == [
+        4,
+        4,
+        0,
+    ]  # With the stem.
     assert len(fused.report(x, train=True).fused) == 3
     fused.save_pretrained(tmp_path)
     loaded = kind.from_pretrained(tmp_path, input_shape=(1, 16, 16, 3))

@@ -231,10 +231,14 @@ def test_backward_keeps_each_piece_once_and_no_result():
 
 
 @pytest.mark.extension
-def test_on_a_gpu_one_pass_adds_up_all_of_a_pieces_gradient():
-    widths = (64, 32, 32, 32, 32, 32)
+@pytest.mark.parametrize("disable", [(), "projection"])
+def test_on_a_gpu_one_pass_adds_up_all_of_a_pieces_gradient(disable):
+    widths, fused = (64, 32, 32, 32, 32, 32), bn.fuse(block, disable=disable)
     x = jax.ShapeDtypeStruct((32, 28, 28, widths[0]), "bfloat16")
-    step = jax.value_and_grad(lambda *args: bn.fuse(block)(*args)[0, 0, 0, 0].astype("f4"), (0, 1))
+    step = jax.value_and_grad(lambda *args: fused(*args)[0, 0, 0, 0].astype("f4"), (0, 1))
     program = Program(step, x, parameters_for(widths))
-    assert program.launches == launches(len(widths), len(widths))
-    assert program.others(x.size // 2)["fusion"] == len(widths)
+    # The first layer is too small to carry its norm, and to measure the second piece.
+    carried = launches(1, 2) | {"cuda_projection_forward": 5, "cuda_projection_backward": 5}
+    assert program.launches == (launches(len(widths), len(widths)) if disable else carried)
+    # The last piece has one reader, and if a projection has measured it, nothing to add to that.
+    assert program.others(x.size // 2)["fusion"] == len(widths) - (not disable)

@@ -148,7 +148,7 @@ class Bottleneck(nn.Module):
 @pytest.mark.parametrize(
     ("kind", "squeezes", "writes"),
     [
-        ("training", False, (0, 1)),
+        ("training", False, (0, 0)),
         ("training", True, (0, 1)),
         ("frozen", False, (1, 2)),
         ("frozen", True, (1, 3)),  # Here XLA adds the mean's cotangent in a pass of its own.

@@ -34,6 +34,12 @@ KINDS = {"group": group_norms.GROUP, "instance": group_norms.INSTANCE}
 LAUNCHES = {"group": harness.GROUP, "instance": harness.FUSED}
 
 
+@pytest.fixture(autouse=True)
+def any_size_pays():
+    with bn.config.override(fuse="always"):
+        yield
+
+
 def calls(function, *args, **options):
     return bn.report(jax.jit(bn.fuse(function, **options)), *args, platform="cuda").calls
 
@@ -294,3 +300,16 @@ def test_on_a_gpu_nothing_moves_between_it_and_its_convolutions(layout):
     assert program.launches == harness.GROUP
     # The cotangent, and with channels first x's own way in.
     assert program.others(x.size).get("fusion", 0) <= 1 + (layout == "NCHW")
+
+
+@pytest.mark.parametrize(
+    ("shape", "reason"),
+    [((4, 16, 16, 64), "too small"), ((512, 4, 4, 256), "16 positions"), ((64, 8, 8, 64), None)],
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_norm_that_would_lose_stays_with_xla(kind, shape, reason):
+    types = [jax.ShapeDtypeStruct(own, "f4") for own in (shape, shape[-1:], shape[-1:])]
+    with bn.config.override(fuse="auto"):
+        (call,) = calls(activated(KINDS[kind]["linen"]), *types)
+    assert call.runs_on_kernels == (reason is None)
+    assert reason is None or reason in call.reason

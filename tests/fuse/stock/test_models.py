@@ -102,9 +102,10 @@ def test_stock_linen_gets_the_same_calls_as_our_layer(dtype):
         traced_calls(bn.fuse(linen_apply(Linen(norm, dtype))), *args)
         for norm in (nn.BatchNorm, bn.linen.BatchNorm)
     )
-    assert [c.with_norm(is_stock=False, epsilon=1e-5) for c in stock] == [
-        c.with_settings(forward_mode=True) for c in own
-    ]
+    # Both have the same call for the stem, which holds no norm.
+    assert [
+        c if c.norm.is_absent else c.with_norm(is_stock=False, epsilon=1e-5) for c in stock
+    ] == [c.with_settings(forward_mode=True) for c in own]
 
 
 @pytest.mark.parametrize("fast", [True, False])

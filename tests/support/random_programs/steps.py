@@ -515,16 +515,43 @@ JOINS = [
 ]
 
 
+def _projected(s, joined=lambda s: s.h, shares=False):
+    h = joined(s)
+    weights = jnp.tile(_weights(s), (h.shape[-1] // CHANNELS, 1))
+    return s.to(h @ weights.astype(h.dtype), *[h] * shares)
+
+
+PROJECTIONS = [
+    *LAYERS[:4],
+    _channels_first_layer,
+    functools.partial(_projected, joined=lambda s: _channels(s.h, s.skip.astype(s.h.dtype))),
+    functools.partial(_projected, joined=lambda s: _channels(s.h, _channels(jnp.sin(s.h), s.h))),
+    # Near misses.
+    functools.partial(_projected, shares=True),
+    functools.partial(_projected, joined=lambda s: _channels(s.h, jnp.sin(s.h)), shares=True),
+    functools.partial(_projected, joined=lambda s: jnp.concatenate([s.h[:, 2:], s.h[:, :2]], 1)),
+    lambda s: s.to(s.h @ (_weights(s) * s.h.max())),
+    lambda s: s.to(jnp.einsum("nhwc,nm->mhwc", s.h, _weights(s)[: len(s.h), : len(s.h)])),
+    *LAYERS[-5:],
+]
+
+
 def _start_block(s):
     return dataclasses.replace(s, h=(s.h + 0.5 * s.p["data"]).astype(s.dtype), skip=s.h)
 
 
+def _maybe(rng, chance, options):
+    return [rng.choice(options)] if rng.random() < chance else []
+
+
+def _norm_with_activation(rng):
+    kinds = [STOCK_NORMS, NORMS, NORMS[:1], STOCK_NORMS[:1], [_frozen]]
+    return [*_maybe(rng, 0.85, rng.choice(kinds)), *_maybe(rng, 0.7, ACTIVATIONS)]
+
+
 def block(rng):
     """The steps of one norm, with what precedes and follows it."""
-
-    def maybe(chance, options):
-        return [rng.choice(options)] if rng.random() < chance else []
-
+    maybe = functools.partial(_maybe, rng)
     if rng.random() < 0.15:  # The patterns for y's readers need a norm with little else.
         norm = rng.choice([NORMS[0], STOCK_NORMS[0], _frozen])
         plain = [*maybe(0.5, LAYERS), norm, *maybe(0.8, ACTIVATIONS[:3])]
@@ -539,16 +566,17 @@ def block(rng):
         before = [*maybe(0.5, LAYERS), *maybe(0.7, BIASES), rng.choice(ACTIVATIONS)]
         return [_start_block, *before, *maybe(0.3, BETWEEN), norm, *maybe(0.8, LAYERS)]
     if rng.random() < 0.25:  # And a depthwise layer between two.
-
-        def norm():
-            kinds = [STOCK_NORMS, NORMS, NORMS[:1], STOCK_NORMS[:1], [_frozen]]
-            return [*maybe(0.85, rng.choice(kinds)), *maybe(0.7, ACTIVATIONS)]
-
+        norm = functools.partial(_norm_with_activation, rng)
         layer = [*maybe(0.1, BETWEEN), rng.choice(DEPTHWISE), *maybe(0.3, BIASES)]
         steps = [_start_block, *maybe(0.3, LAYERS), *norm(), *layer, *norm()]
         if rng.random() < 0.4:
             steps += [rng.choice(EXCITATIONS), rng.choice(LAYERS[:6]), *norm()]
         return [*steps, *maybe(0.3, READERS)]
+    if rng.random() < 0.15:  # A chain of norms, and layers that may carry them.
+        steps = [_start_block, *maybe(0.3, DEPTHWISE)]
+        for _ in range(rng.randint(1, 2)):
+            steps += [*_norm_with_activation(rng), rng.choice(PROJECTIONS), *maybe(0.2, BIASES)]
+        return [*steps, *_norm_with_activation(rng), *maybe(0.5, DEPTHWISE + READERS)]
     if rng.random() < 0.12:  # Norms that share their input's pieces.
         kinds = rng.choice([NORMS, STOCK_NORMS, NORMS[:1], STOCK_NORMS[:1], [_frozen]])
         dense = functools.partial(
