@@ -49,10 +49,9 @@ class Blocks(digits.ResNet):
 
 
 class Bottlenecks(Blocks):
-    """ResNet-50's, on images large enough for the linear kernels to pay."""
+    """ResNet-50's."""
 
     def blocks(self, x: jax.Array, norm: Callable[..., nn.Module]) -> jax.Array:
-        x = x.repeat(6, 1).repeat(6, 2)
         for width, stride in (64, 1), (64, 1), (128, 2):
             x = Bottleneck(width, stride, norm, self.dtype)(x)
         return x
@@ -72,7 +71,8 @@ class InvertedResiduals(Blocks):
 class DenseLayers(Blocks):
     def blocks(self, x: jax.Array, norm: Callable[..., nn.Module]) -> jax.Array:
         for _ in range(4):
-            x = jnp.concatenate([x, self.conv(nn.relu(norm()(x)), 16, 3)], -1)
+            y = nn.relu(norm()(self.conv(nn.relu(norm()(x)), 64, 1)))
+            x = jnp.concatenate([x, self.conv(y, 16, 3)], -1)
         return nn.relu(norm()(x))
 
 
@@ -162,7 +162,8 @@ def main() -> None:
     if arguments.seeds < 2 or arguments.epochs < 1:
         parser.error("a spread needs at least two seeds and one epoch")
 
-    results = compare(arguments.seeds, arguments.epochs, arguments.dtype, arguments.model)
+    with bn.config.override(fuse="always"):  # These images are too small for most rewrites to pay.
+        results = compare(arguments.seeds, arguments.epochs, arguments.dtype, arguments.model)
     table, equal = summarise(results)
     device = jax.devices()[0].device_kind
     print(f"\n{device}, {arguments.dtype}, custom calls: {results['fused']['custom_calls']}")

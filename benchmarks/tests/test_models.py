@@ -123,9 +123,9 @@ def test_the_critics_are_timed_only_if_they_train_alike(monkeypatch):
 @pytest.mark.extension
 @pytest.mark.parametrize(
     ("name", "kernel"),
-    [("bottleneck", "linear"), ("mobile", "depthwise"), ("dense", "pieces"), ("group", "group")],
+    [("bottleneck", "linear"), ("mobile", "depthwise"), ("dense", "projection"), ("group", "group")],
 )
-def test_each_model_for_equal_training_takes_its_kernels(name, kernel):
+def test_each_model_for_equal_training_takes_its_kernels(any_layer_pays, name, kernel):
     model = bn.fuse(equal_training.MODELS[name](nn.BatchNorm, jnp.bfloat16))
     x = jax.ShapeDtypeStruct((64, 8, 8, 1), "float32")
     variables = jax.eval_shape(lambda x: model.init(jax.random.key(0), x, False), x)

@@ -36,17 +36,11 @@ def absorb(context: Context, unit: Unit) -> None:
     found = matching.layer_before(context.graph, unit.head)
     if not found or not _is_stem(node := found[1]) or not context.is_free(node):
         return
-    convolution, channels = (
-        windows.read(context.graph, node),
-        node.eqn.params["dimension_numbers"].out_spec[1],
-    )
-    layer = Stem(
-        convolution.windows, matrix.precision(node.eqn), type_of(node.result).shape[channels]
-    )
-    carrier = convolution.alone(context)
-    reason = matrix.unlike_the_kernels(node.eqn, channels) or deciding.refusal(
-        carrier, carrier.problem.replace(layer=layer)
-    )
+    convolution = windows.read(context.graph, node)
+    axis, carrier = node.eqn.params["dimension_numbers"].out_spec[1], convolution.alone(context)
+    layer = Stem(convolution.windows, matrix.precision(node.eqn), type_of(node.result).shape[axis])
+    reason = matrix.unlike_the_kernels(node.eqn, axis)
+    reason = reason or deciding.refusal(carrier, carrier.problem.replace(layer=layer))
     if not reason:
         carrier.operands |= convolution.operands
         carrying.take_layer(carrier, layer, convolution.path, convolution.path.nodes, "stem")

@@ -7,6 +7,7 @@ applies that norm if it is frozen.
 
 import dataclasses
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 import numpy as np
 from jax.extend.core import Var
@@ -28,6 +29,15 @@ _LEAST_UNMEASURED_BYTES = 32 << 20
 _MOST_UNMEASURED_CHANNELS = 64
 
 
+class _Layer(NamedTuple):
+    """`path` leads from a unit's y to its result, which has its channels along `axis`."""
+
+    path: Path
+    axis: int
+    record: Projection
+    weights: Operand
+
+
 class Projections:
     """Those of one graph. The ones that read a concatenation itself are taken at once."""
 
@@ -46,39 +56,20 @@ class Projections:
             and not (problem.layer or problem.has_offset or unit.norm.is_per_example)
             and type_of(unit.y).dtype == problem.dtype
         )
-        path = matching.downstream(context.graph, unit.y, views.is_reshape)
-        node = context.graph.only_reader(path.end)
-        if not (context.allows(_NAME) and is_open and node and context.is_free(node)):
-            return False
-        axis = matrix.channel_axis(node.eqn, path.end)
-        product = None if axis is None else matrix.read(context.graph, node.eqn, axis)
-        if (
-            axis is None
-            or not product
-            or product.x.sources != (path.end,)
-            or None in product.labels
-        ):
-            return False
-        move = Move(path.end.aval, node.result.aval, product.labels)
-        path += Path(path.end, node.result, (move,), (node,))
-        if problem.stats_axes != ((unit.tail + path).labels[axis],) or carrying.waits(
-            context, [product.weights], unit
-        ):
+        layer = _layer_after(context, unit) if is_open and context.allows(_NAME) else None
+        if layer is None:
             return False
         # One that widens gains more from the norm after it, as a merged layer.
-        (inputs,), channels = problem.stats_shape, type_of(node.result).shape[axis]
+        (inputs,), channels = problem.stats_shape, layer.record.channels
         is_known = isinstance(inputs, int) and isinstance(channels, int)
         if not is_known or (channels > inputs and not problem.source):
             return False
-        if reason := self._refusal(unit, node, axis):
+        if reason := self._refusal(unit, layer):
             unit.notes.append(f"the layer after it stays: {reason}")
             return False
-        weights = product.weights
-        unit.operands["weights"] = Operand(
-            weights.sources, lambda array: weights.make(array).astype(np.float32)
-        )
-        carrying.take_layer(unit, _record(node, axis), unit.tail + path, path.nodes, _NAME)
-        self._carriers[node.result] = unit
+        unit.operands["weights"] = layer.weights
+        carrying.take_layer(unit, layer.record, unit.tail + layer.path, layer.path.nodes, _NAME)
+        self._carriers[layer.path.end] = unit
         context.settle(unit)
         return True
 
@@ -125,18 +116,16 @@ class Projections:
                 carrier.taken += filter(None, [graph.producer(joined)])
                 self.load_pieces(carrier)
 
-    def _refusal(self, unit: Unit, node: Node, axis: int) -> str | None:
+    def _refusal(self, unit: Unit, layer: _Layer) -> str | None:
         if any(type_of(unit.tail.start).sharding.spec[a] for a in unit.problem.stats_axes):
             return "its inputs are sharded"
-        scope, channels = self._context.scope, type_of(node.result).shape[axis]
-        pays = channels <= _MOST_UNMEASURED_CHANNELS and scope.is_large(
-            unit.y, unit.problem.dtype, _LEAST_UNMEASURED_BYTES
-        )
+        scope = self._context.scope
+        is_large = scope.is_large(unit.y, unit.problem.dtype, _LEAST_UNMEASURED_BYTES)
+        pays = is_large and layer.record.channels <= _MOST_UNMEASURED_CHANNELS
         if not (pays or scope.ignores_sizes or self._is_measured(unit)):
             return "at this size, the norm's own kernel and XLA's product are faster"
-        return matrix.unlike_the_kernels(node.eqn, axis) or deciding.refusal(
-            unit, unit.problem.replace(layer=_record(node, axis))
-        )
+        reason = matrix.unlike_the_kernels(layer.path.nodes[-1].eqn, layer.axis)
+        return reason or deciding.refusal(unit, unit.problem.replace(layer=layer.record))
 
     def _carrier_of(self, unit: Unit) -> tuple[Unit, Path] | None:
         """It comes with the path from its result to the unit's x."""
@@ -167,5 +156,21 @@ class Projections:
             unit.carriers.append(carrier)
 
 
-def _record(node: Node, axis: int) -> Projection:
-    return Projection(type_of(node.result).shape[axis], matrix.precision(node.eqn))
+def _layer_after(context: Context, unit: Unit) -> _Layer | None:
+    """The one that alone reads y, along the norm's channels and with no stride."""
+    graph = context.graph
+    path = matching.downstream(graph, unit.y, views.is_reshape)
+    node = graph.only_reader(path.end)
+    axis = matrix.channel_axis(node.eqn, path.end) if node and context.is_free(node) else None
+    if not node or axis is None or not (product := matrix.read(graph, node.eqn, axis)):
+        return None
+    if product.x.sources != (path.end,) or None in product.labels:
+        return None
+    move, weights = Move(path.end.aval, node.result.aval, product.labels), product.weights
+    path += Path(path.end, node.result, (move,), (node,))
+    is_aligned = unit.problem.stats_axes == ((unit.tail + path).labels[axis],)
+    if not is_aligned or carrying.waits(context, [weights], unit):
+        return None
+    record = Projection(type_of(node.result).shape[axis], matrix.precision(node.eqn))
+    wide = weights._replace(make=lambda array: weights.make(array).astype(np.float32))
+    return _Layer(path, axis, record, wide)
