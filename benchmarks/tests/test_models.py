@@ -62,7 +62,7 @@ def test_every_activation_and_shortcut_is_fused(name, activations, residuals):
 @pytest.mark.parametrize(
     ("name", "norms"), [("resnet50_group_norm", 6), ("diffusion_unet", 15), ("latent_decoder", 5)]
 )
-def test_the_group_norms_are_fused(name, norms):
+def test_the_group_norms_are_fused(any_layer_pays, name, norms):
     """All but the ResNet's last, which XLA fuses with the mean after it."""
     found = calls_in(traced(command.MODELS[name]("stock", True)))
     assert sum(call.norm.is_per_example and bool(call.norm.activation) for call in found) == norms
@@ -123,7 +123,12 @@ def test_the_critics_are_timed_only_if_they_train_alike(monkeypatch):
 @pytest.mark.extension
 @pytest.mark.parametrize(
     ("name", "kernel"),
-    [("bottleneck", "linear"), ("mobile", "depthwise"), ("dense", "projection"), ("group", "group")],
+    [
+        ("bottleneck", "linear"),
+        ("mobile", "depthwise"),
+        ("dense", "projection"),
+        ("group", "group"),
+    ],
 )
 def test_each_model_for_equal_training_takes_its_kernels(any_layer_pays, name, kernel):
     model = bn.fuse(equal_training.MODELS[name](nn.BatchNorm, jnp.bfloat16))

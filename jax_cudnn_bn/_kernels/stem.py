@@ -30,10 +30,6 @@ class StemKernels(cuda.CudaFamily):
     layer = Stem
     stages = ("normalise", "gradient_sums")
 
-    def exclusion(self, stage: Stage, problem: Problem) -> str | None:
-        """It holds no norm that cuDNN could have been named for."""
-        return "implementation is 'xla'" if problem.settings.implementation == "xla" else None
-
     def refusal(self, stage: Stage, problem: Problem, site: Site) -> str | None:
         layer, (*positions, inputs) = _layer(problem), problem.shape
         windows = list(filter(None, layer.windows))

@@ -92,7 +92,9 @@ class Others(nn.Module):
         return nn.BatchNorm(False)(jnp.sin(x))
 
 
-def test_other_patterns_under_an_upgrade_flag(upgraded, all_backends, exact_products):
+def test_other_patterns_under_an_upgrade_flag(
+    upgraded, all_backends, exact_products, any_layer_pays
+):
     variables = jax.jit(Others().init)(jax.random.key(0), X)
 
     def function(x):

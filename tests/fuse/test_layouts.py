@@ -49,7 +49,9 @@ def tensors_written_by_xla(function, *args):
 
 
 @pytest.mark.parametrize("norm", [stock, ours, groups])
-def test_results_stay_the_same_between_convolutions(all_backends, exact_products, norm):
+def test_results_stay_the_same_between_convolutions(
+    all_backends, exact_products, any_layer_pays, norm
+):
     outcome = compare_fused(between_convolutions(norm), *operands(10), tolerance=1e-4)
     assert outcome.launches == (harness.GROUP if norm is groups else harness.FUSED)
 

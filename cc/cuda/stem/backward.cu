@@ -12,6 +12,8 @@ namespace bn::cuda::stem {
 namespace {
 
 constexpr int kMostWarps = 16;
+// Small blocks overlap their fetching with each other's products best.
+constexpr int kLeastWarps = 4;
 constexpr int kStrips = 2;
 constexpr int kPanelChannels = 32;
 
@@ -185,7 +187,7 @@ void Backward(const Problem& problem, const Buffers& buffers, void* stream) {
   const int bytes = panel_warps * panels * kPanelChannels * BytesOf(problem.type);
   Teams p{{problem, buffers, {}}, CeilDiv(problem.taps(), kStrips * kStepTaps)};
   p.team_warps = p.strip_warps * panel_warps;
-  p.teams = std::max(1, kMostWarps / 2 / p.team_warps);
+  p.teams = std::max(1, kLeastWarps / p.team_warps);
   p.packets = Divisor(bytes / kPacketBytes);
   p.pitch = bytes + kPacketBytes;
   const int warps = p.teams * p.team_warps, part_bytes = problem.weights() * sizeof(float);

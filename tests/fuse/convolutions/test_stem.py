@@ -90,10 +90,10 @@ def test_other_transformations(name, kind):
     )
 
 
-def test_it_stays_beside_a_norm_on_cudnn_and_can_be_turned_off():
+def test_naming_cudnn_or_the_rewrite_turns_the_kernels_off():
     with bn.config.override(mode="persistent"):
         launches = harness.run(with_gradients(bn.fuse(unit)), X, PARAMETERS).launches
-    assert launches == BOTH | harness.fused("cudnn")
+    assert launches == harness.fused("cudnn")
     assert not stems(harness.run(bn.fuse(unit, disable="stem"), X, PARAMETERS).launches)
 
 
