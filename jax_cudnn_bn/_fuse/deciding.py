@@ -6,13 +6,14 @@ from jax_cudnn_bn import _compat
 from jax_cudnn_bn._fuse.graph import type_of
 from jax_cudnn_bn._fuse.scope import Scope, own_shape
 from jax_cudnn_bn._fuse.unit import Unit
-from jax_cudnn_bn._kernels import route
+from jax_cudnn_bn._kernels import cuda, route
 from jax_cudnn_bn._kernels.family import Site
 from jax_cudnn_bn._ops.call import with_new_axis
 from jax_cudnn_bn._ops.problem import Problem
 
 # For a group or instance norm, whose kernels have vectors for each example, and a workspace.
 _LEAST_BYTES = 1 << 20
+_LEAST_ODD_BYTES = 16 << 20  # With channels that fill no whole packets.
 _LEAST_POSITIONS = 32
 
 
@@ -37,8 +38,9 @@ def objection(scope: Scope, unit: Unit) -> str | None:
     on_xla = (step.reasons["cuda"] for step in steps if step.backend == "xla")
     if reason := route.obstacle_to_fusing(unit.problem) or next(on_xla, None):
         return reason
-    rows = unit.problem.rows
-    if not scope.is_large(unit.tail.start, unit.problem.dtype, _LEAST_BYTES):
+    rows, channels = unit.problem.rows, unit.problem.stats_shape[-1]
+    least = _LEAST_ODD_BYTES if channels % cuda.LANES else _LEAST_BYTES
+    if not scope.is_large(unit.tail.start, unit.problem.dtype, least):
         return "it is too small for a kernel to pay"
     if isinstance(rows, int) and rows < _LEAST_POSITIONS and not scope.ignores_sizes:
         return f"an example has {rows} positions, too few for a kernel to pay"

@@ -304,7 +304,12 @@ def test_on_a_gpu_nothing_moves_between_it_and_its_convolutions(layout):
 
 @pytest.mark.parametrize(
     ("shape", "reason"),
-    [((4, 16, 16, 64), "too small"), ((512, 4, 4, 256), "16 positions"), ((64, 8, 8, 64), None)],
+    [
+        ((4, 16, 16, 64), "too small"),
+        ((512, 4, 4, 256), "16 positions"),
+        ((24, 29, 29, 36), "too small"),
+        ((64, 8, 8, 64), None),
+    ],
 )
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_norm_that_would_lose_stays_with_xla(kind, shape, reason):
