@@ -11,7 +11,7 @@ from jax import lax
 
 import jax_cudnn_bn as bn
 from tests.support import harness
-from tests.support.comparison import assert_within_twice_the_error
+from tests.support.comparison import assert_matches, assert_within_twice_the_error
 from tests.support.layer_cases import normal
 
 _convolve = lax.conv_general_dilated
@@ -111,6 +111,12 @@ def check(function, draw, dtype, transform=step):
         results, float(jnp.finfo(dtype).eps) * (4 if dtype == "float32" else 1)
     )
     return harness.launches(fused.as_text())
+
+
+def assert_as_in_tf32(fused, original):
+    """For models with no kink after the layer, across which TF32 would move some values."""
+    actual, expected = (dict(enumerate(jax.tree.leaves(run.result))) for run in (fused, original))
+    assert_matches(actual, expected, lambda _: 2**-9)
 
 
 def forward_only(function, _):

@@ -11,9 +11,11 @@ from jax_cudnn_bn._fuse.convolutions import depthwise
 from jax_cudnn_bn._fuse.convolutions.windows import Convolution
 from jax_cudnn_bn._fuse.graph import Node
 from jax_cudnn_bn._fuse.matching import Context
-from jax_cudnn_bn._fuse.patterns import squeeze
+from jax_cudnn_bn._fuse.patterns import activation, squeeze
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._fuse.views import Path
+from jax_cudnn_bn._ops.identity import Identity
+from jax_cudnn_bn._primitives import stages
 
 
 @dataclasses.dataclass(eq=False)
@@ -64,7 +66,7 @@ class Layers:
                 self._absorb(layer, units[pending[-1]])
         for unit in units.values():
             if "depthwise" in unit.before:
-                squeeze.stream(self._context, unit)
+                _stream(self._context, unit)
 
     def _tried(self, convolution: Convolution) -> _Layer | str:
         alone = convolution.alone(self._context)
@@ -126,3 +128,18 @@ class Layers:
         if not before or (after and after.is_carried):
             (after or nearest).carriers.append(carrier)
         self._context.settle(carrier)
+
+
+def _stream(context: Context, unit: Unit) -> None:
+    """For a norm that is left to apply a layer's moments. That layer reads its dx from memory."""
+    if unit.primitive is not stages.inference or unit.is_carried:
+        return
+    problem = unit.problem.replace(layer=Identity()).with_settings(forward_mode=True)
+    if problem.surroundings.reader == "unknown" and activation.is_left_after(context.graph, unit):
+        return
+    if unit.problem.layers or deciding.refusal(unit, problem):
+        return
+    unit.problem = problem
+    if context.allows("squeeze"):
+        squeeze.absorb(context, unit)
+    context.settle(unit)

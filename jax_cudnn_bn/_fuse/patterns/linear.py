@@ -10,6 +10,7 @@ from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.patterns import readers
 from jax_cudnn_bn._fuse.unit import Operand, Unit, unit_at
 from jax_cudnn_bn._fuse.views import Path
+from jax_cudnn_bn._ops.layer import with_channels
 from jax_cudnn_bn._ops.pointwise import Pointwise
 
 
@@ -30,8 +31,8 @@ def absorb(context: Context, unit: Unit) -> None:
     (channels,), weights = problem.stats_shape, product.weights
     stored = type_of(*weights.sources)
     layer = Pointwise(stored.size // channels, channels, stored.dtype, matrix.precision(node.eqn))
-    x_shape = [layer.inputs if a in problem.stats_axes else n for a, n in enumerate(problem.shape)]
-    problem = problem.replace(source=layer, x_shape=tuple(x_shape))
+    x_shape = with_channels(problem.shape, problem.stats_axes, layer.inputs)
+    problem = problem.replace(source=layer, x_shape=x_shape)
     reason = (
         ("its result is read elsewhere too" if not graph.only_reader(unit.head.start) else None)
         or matrix.unlike_the_kernels(node.eqn, axis)

@@ -97,8 +97,8 @@ class Pieces:
 
     def reading(self, unit: Unit) -> Unit | None:
         """A copy of a frozen unit that reads its x in pieces, whether or not that alone pays."""
-        found = self._context.allows("pieces") and self.joins(unit) and self._input_of(unit)
-        if not found or unit.problem.layers or "offset" in unit.operands:
+        found = self._context.allows("pieces") and self._input_of(unit)
+        if not found or len(found[1]) < 2 or unit.problem.layers or "offset" in unit.operands:
             return None
         if _refusal(unit, _with_source(unit.problem, Concatenation(_widths(unit, *found)))):
             return None

@@ -1,4 +1,4 @@
-"""A norm with given statistics streams, and can take each example's mean to squeeze and excite."""
+"""A norm with given statistics also takes each example's mean of y, to squeeze and excite."""
 
 import functools
 import math
@@ -9,34 +9,16 @@ import numpy as np
 from jax import lax
 from jax.extend.core import primitives
 
-from jax_cudnn_bn._fuse import deciding, matching, views
+from jax_cudnn_bn._fuse import matching, views
 from jax_cudnn_bn._fuse.graph import type_of
 from jax_cudnn_bn._fuse.matching import Context
-from jax_cudnn_bn._fuse.patterns import activation
 from jax_cudnn_bn._fuse.unit import Result, Run, Unit
 from jax_cudnn_bn._fuse.views import Path
 from jax_cudnn_bn._ops.call import Call
-from jax_cudnn_bn._ops.identity import Identity
 from jax_cudnn_bn._ops.operands import STATS, Arrays, only
-from jax_cudnn_bn._primitives import stages
 
 
-def stream(context: Context, unit: Unit) -> None:
-    """For a norm that is left to apply a layer's moments. That layer reads its dx from memory."""
-    if unit.primitive is not stages.inference or unit.is_carried:
-        return
-    problem = unit.problem.replace(layer=Identity()).with_settings(forward_mode=True)
-    if problem.surroundings.reader == "unknown" and activation.is_left_after(context.graph, unit):
-        return
-    if unit.problem.layers or deciding.refusal(unit, problem):
-        return
-    unit.problem = problem
-    if context.allows("squeeze"):
-        _absorb(context, unit)
-    context.settle(unit)
-
-
-def _absorb(context: Context, unit: Unit) -> None:
+def absorb(context: Context, unit: Unit) -> None:
     """The unit's layer must be one that can measure."""
     graph, problem = context.graph, unit.problem
     for reader in graph.readers(unit.y):

@@ -12,7 +12,7 @@ from jax import lax
 
 import jax_cudnn_bn as bn
 from tests.support import harness, products, schemes
-from tests.support.comparison import BF16, assert_matches, compare_fused, with_gradients
+from tests.support.comparison import BF16, compare_fused, with_gradients
 from tests.support.layer_cases import normal
 from tests.support.transformations import TRANSFORMATIONS
 
@@ -78,8 +78,7 @@ def test_every_scheme_is_right_and_data_parallel_ones_stay_on_the_kernels(
     assert all(kind == "all-reduce" for kind, _ in outcome.collectives)
     # JAX cannot differentiate a strided convolution on Explicit axes.
     original = schemes.run(scheme.replace("Explicit", "Auto"), model, x, PARAMETERS)
-    actual, expected = (dict(enumerate(jax.tree.leaves(run.result))) for run in (outcome, original))
-    assert_matches(actual, expected, lambda _: 2**-9)  # The kernels multiply in TF32.
+    products.assert_as_in_tf32(outcome, original)
 
 
 @each_kind

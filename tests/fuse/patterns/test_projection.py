@@ -13,7 +13,6 @@ import jax_cudnn_bn as bn
 from tests.support import harness, products, schemes
 from tests.support.comparison import (
     BF16,
-    assert_matches,
     assert_same,
     compare,
     compare_fused,
@@ -113,13 +112,7 @@ def test_between_depthwise_layers_no_norm_has_a_pass(host_kernels, scheme):
             "cuda_depthwise_forward": 2,
             "cuda_depthwise_backward": 2,
         }
-    assert_as_in_tf32(*runs)
-
-
-def assert_as_in_tf32(fused, original):
-    """For models with no kink after the layer, across which TF32 would move some values."""
-    actual, expected = (dict(enumerate(jax.tree.leaves(run.result))) for run in (fused, original))
-    assert_matches(actual, expected, lambda _: 2**-9)
+    products.assert_as_in_tf32(*runs)
 
 
 def test_it_measures_a_piece_for_all_the_norms_that_share_it():
@@ -156,7 +149,7 @@ def test_every_scheme_is_right_and_data_parallel_ones_stay_on_the_kernels(
     if scheme in (*schemes.DATA_PARALLEL, "vmap shared"):
         assert projections(outcome.launches) == BOTH
     assert all(size < x.size // harness.HOST_DEVICES // 2 for _, size in outcome.collectives)
-    assert_as_in_tf32(outcome, schemes.run(scheme, model, x, PARAMETERS))
+    products.assert_as_in_tf32(outcome, schemes.run(scheme, model, x, PARAMETERS))
 
 
 @pytest.mark.parametrize("spec", [(None, None, "part"), (None, None, None, "part")])
