@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.26)
 project(jax_cudnn_bn LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 17)

@@ -57,6 +57,11 @@ function(list_known_architectures result nvcc)
   set(${result} "${known}" PARENT_SCOPE)
 endfunction()
 
+# Hopper's fastest products need code that is for it alone.
+macro(with_warpgroups architectures)
+  list(TRANSFORM ${architectures} REPLACE "^90(-real)?$" "90a-real")
+endmacro()
+
 # Ada runs Ampere's machine code. Any other card that is left out compiles Ampere's PTX.
 function(list_all_architectures result nvcc)
   list_known_architectures(known "${nvcc}")
@@ -66,6 +71,7 @@ function(list_all_architectures result nvcc)
       list(APPEND chosen ${architecture}-real)
     endif()
   endforeach()
+  with_warpgroups(chosen)
   set(${result} "${chosen}" PARENT_SCOPE)
 endfunction()
 
@@ -88,5 +94,6 @@ function(choose_architectures result nvcc)
     list_all_architectures(chosen "${nvcc}")
   endif()
   list(REMOVE_DUPLICATES chosen)
+  with_warpgroups(chosen)
   set(${result} "${chosen}" PARENT_SCOPE)
 endfunction()

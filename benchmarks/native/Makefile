@@ -1,8 +1,11 @@
 # Programs that run the kernels without JAX. Needs nvcc on the PATH.
 ROOT := ../..
 BUILD ?= $(ROOT)/build/native
-ARCH ?= native
-NVCC := nvcc -std=c++17 -O3 --expt-relaxed-constexpr $(NVCC_FLAGS) -arch=$(ARCH) -I$(ROOT)/cc
+# Hopper runs other products under its own name, and Ampere's under `ARCH=90`.
+ARCH ?= $(patsubst 90,90a,$(subst .,,$(firstword \
+  $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader))))
+NVCC := nvcc -std=c++17 -O3 --expt-relaxed-constexpr $(NVCC_FLAGS) \
+  -gencode=arch=compute_$(ARCH),code=sm_$(ARCH) -I$(ROOT)/cc
 
 objects = $(patsubst $(ROOT)/cc/%,$(BUILD)/%.o,$(wildcard $(foreach f,$1,$(ROOT)/cc/cuda/$f/*.c[cu])))
 NORM_PROGRAMS := $(addprefix $(BUILD)/,streams sweep variants)

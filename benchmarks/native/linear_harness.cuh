@@ -6,15 +6,17 @@
 
 namespace bn::harness {
 
+enum class LinearPass { kMoments, kNormalise, kSums, kCorrect };
+
 struct LinearCase {
   linear::Problem problem;
-  linear::Pass pass;
+  LinearPass pass;
   int cotangents;  // Behind a residual; 0 means that there is none.
 };
 
 // One set of a case's buffers, as the backend asks for them, with the same values every time.
 class LinearInstance {
-  using Pass = linear::Pass;
+  using Pass = LinearPass;
 
  public:
   explicit LinearInstance(const LinearCase& c) : case_(c) {
@@ -41,6 +43,10 @@ class LinearInstance {
     if (c.pass == Pass::kNormalise) {
       b.residual = c.cotangents ? wide(problem.wide.residual) : nullptr;
       b.y = wide(problem.wide.y);
+      b.copy = problem.wide.y ? wide() : nullptr;
+      for (const float** own : {&b.input_gain, &b.input_centre, &b.input_shift}) {
+        *own = problem.input_activation ? pool_.Floats(problem.inputs) : nullptr;
+      }
     } else if (c.pass == Pass::kSums) {
       b.dy = wide(problem.wide.y);
       b.residual = c.cotangents && activates && !gated ? wide(problem.wide.residual) : nullptr;
@@ -60,15 +66,23 @@ class LinearInstance {
 
   int64_t bytes() const { return bytes_; }
   linear::Work work() const {
-    return linear::WorkOf(case_.pass, case_.problem, buffers_, workspace_);
+    return linear::WorkOf(Backward(), case_.problem, buffers_, workspace_);
+  }
+  linear::SheetPlan PlanForward(const DeviceLimits& device) const {
+    return buffers_.y ? linear::PlanNormalise(case_.problem, device)
+                      : linear::PlanMoments(case_.problem, workspace_.bytes, device);
   }
 
+  void Run(const linear::SheetPlan& plan, cudaStream_t stream) const {
+    linear::Enqueue(case_.problem, buffers_, workspace_, plan, stream);
+  }
   void Run(const linear::Plan& plan, cudaStream_t stream) const {
-    linear::Enqueue(case_.pass, case_.problem, buffers_, workspace_, plan, stream);
+    linear::Enqueue(Backward(), case_.problem, buffers_, workspace_, plan, stream);
   }
 
   // Whether a run with `plan` overwrites the results with what `reference` holds.
-  bool Reproduces(const LinearInstance& reference, const linear::Plan& plan) const {
+  template <typename Plan>
+  bool Reproduces(const LinearInstance& reference, const Plan& plan) const {
     const std::vector<Array> results = Results(), expected = reference.Results();
     Check(cudaMemset(workspace_.data, -1, workspace_.bytes), "poison");
     for (const Array& result : results) result.Poison();
@@ -80,17 +94,20 @@ class LinearInstance {
   }
 
   // The same for a y that takes the place of its residual, which is lost.
-  bool ReproducesInPlace(const LinearInstance& reference, const linear::Plan& plan) const {
+  bool ReproducesInPlace(const LinearInstance& reference, const linear::SheetPlan& plan) const {
     linear::Buffers buffers = buffers_;
     Array y = Results()[0];
     y.data = buffers.y = const_cast<void*>(buffers.residual);
-    linear::Enqueue(case_.pass, case_.problem, buffers, workspace_, plan, nullptr);
+    linear::Enqueue(case_.problem, buffers, workspace_, plan, nullptr);
     return y.Matches(reference.Results()[0], 1e-4);
   }
 
  private:
   static constexpr int64_t kWorkspaceBytes = 20 << 20;
 
+  linear::Pass Backward() const {
+    return case_.pass == Pass::kSums ? linear::Pass::kSums : linear::Pass::kCorrect;
+  }
   linear::Products Layout() const { return {case_.problem.inputs, case_.problem.channels}; }
 
   std::vector<Array> Results() const {

@@ -1,8 +1,8 @@
-// Times the candidate plans of the linear kernels: the data behind their cost model.
+// Times the candidate plans of the backward linear kernels: the data behind their cost model.
 //
-// A line of standard input is: rows inputs channels activation cotangents pass element_bytes. Six
-// more numbers name one geometry to run once, for a profiler. Prints CSV, and fails if a plan
-// changes the result.
+// A line of standard input is: rows inputs channels activation cotangents pass element_bytes. The
+// pass is 2 for the sums, and 3 for the correction. Six more numbers name one geometry to run once,
+// for a profiler. Prints CSV, and fails if a plan changes the result.
 #include <cstdio>
 #include <iostream>
 
@@ -61,7 +61,7 @@ int main() {
     const LinearCase c{
         {rows, inputs, channels, bytes == 4 ? DataType::kFloat32 : DataType::kBFloat16,
          ActivationAt(activation), 1e-5f},
-        linear::Pass(pass),
+        LinearPass(pass),
         cotangents};
     if (numbers == 7) {
       all_right &= Sweep(line, c, stream);

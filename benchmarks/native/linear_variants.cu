@@ -11,28 +11,38 @@ int main() {
   constexpr int kPlansEach = 3;
   DeviceLimits device = CurrentDevice();
   device.multiprocessors = 2;
+  DeviceLimits smallest = device;
+  smallest.shared_bytes = 99 << 10;
   int turn = 0, launches = 0, faults = 0;
   for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
     for (const auto& [rows, inputs, channels] : kShapes) {
       ++turn;
       const bool wide = type == DataType::kBFloat16 && turn % 2 == 0;
-      const linear::Problem problem{rows,
-                                    inputs,
-                                    channels,
-                                    type,
-                                    ActivationAt(turn % 2 ? turn + 2 : 1),
-                                    1e-5f,
-                                    {wide, false, wide}};
-      for (int pass = 0; pass < 4; ++pass) {
-        const LinearCase c{problem, linear::Pass(pass), wide ? 2 : turn % 3};
+      linear::Problem problem{rows,
+                              inputs,
+                              channels,
+                              type,
+                              ActivationAt(turn % 2 ? turn + 2 : 1),
+                              1e-5f,
+                              {wide, false, wide}};
+      problem.input_activation = turn % 3 ? std::optional(ActivationAt(turn % 3)) : std::nullopt;
+      for (const LinearPass pass : {LinearPass::kMoments, LinearPass::kNormalise, LinearPass::kSums,
+                                    LinearPass::kCorrect}) {
+        const LinearCase c{problem, pass, wide ? 2 : turn % 3};
         const LinearInstance reference(c), instance(c);
+        if (pass <= LinearPass::kNormalise) {
+          reference.Run(reference.PlanForward(CurrentDevice()), nullptr);
+          const linear::SheetPlan plan = reference.PlanForward(smallest);
+          faults += !instance.Reproduces(reference, plan);
+          const bool has_residual = pass == LinearPass::kNormalise && c.cotangents;
+          faults += has_residual && !instance.ReproducesInPlace(reference, plan);
+          launches += 2;
+          continue;
+        }
         reference.Run(linear::ChoosePlan(reference.work(), device), nullptr);
         const auto plans = linear::CandidatePlans(reference.work(), device);
         for (int i = 1; i <= kPlansEach; ++i, ++launches) {
           faults += !instance.Reproduces(reference, plans[(plans.size() - 1) * i / kPlansEach]);
-        }
-        if (c.pass == linear::Pass::kNormalise && c.cotangents) {
-          faults += !instance.ReproducesInPlace(reference, plans[0]);
         }
       }
     }

@@ -52,6 +52,18 @@ void Normalise(linear::Problem problem, CudaCall& call, linear::Buffers buffers,
   linear::Normalise(problem, buffers, stream);
 }
 
+void NormaliseTwice(linear::Problem problem, CudaCall& call, linear::Buffers buffers, void* stream,
+                    std::string_view input_activation) {
+  if (input_activation != "none" && input_activation != "relu" && input_activation != "relu6") {
+    Reject("input_activation must be none, relu or relu6, not ", input_activation);
+  }
+  problem.input_activation = CheckedActivation(input_activation, 0);
+  buffers.input_gain = call.Floats(kOperand, "input_gain", problem.inputs);
+  buffers.input_centre = call.Floats(kOperand, "input_centre", problem.inputs);
+  buffers.input_shift = call.Floats(kOperand, "input_shift", problem.inputs);
+  Normalise(problem, call, buffers, stream);
+}
+
 void GradientSums(linear::Problem problem, CudaCall& call, linear::Buffers buffers, void* stream) {
   TakeNorm(call, buffers);
   buffers.dy = call.Activations(kOperand, "dy", &problem.wide.y);
@@ -88,10 +100,10 @@ void InputGradient(linear::Problem problem, CudaCall& call, linear::Buffers buff
   linear::FinishGradients(problem, buffers, workspace, stream);
 }
 
-template <auto kRun>
+template <auto kRun, typename... More>
 xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
                         xla::ffi::RemainingRets results, float epsilon, std::string_view activation,
-                        std::string_view optional, float parameter) {
+                        std::string_view optional, float parameter, More... more) {
   return Guarded("linear kernel", [&] {
     CudaCall call(operands, results, optional, CudaCall::kLinear);
     linear::Buffers buffers{};
@@ -103,8 +115,18 @@ xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
                                   call.type(),
                                   CheckedActivation(activation, parameter),
                                   CheckedEpsilon(epsilon)};
-    kRun(problem, call, buffers, stream);
+    kRun(problem, call, buffers, stream, more...);
   });
+}
+
+XLA_FFI_Error* HandleWithInputNorm(XLA_FFI_CallFrame* frame) {
+  constexpr auto kExecute = Execute<NormaliseTwice, std::string_view>;
+  static const auto* const handler = BindCudaCall()
+                                         .Attr<float>("parameter")
+                                         .Attr<std::string_view>("input_activation")
+                                         .To(kExecute, {xla::ffi::Traits::kCmdBufferCompatible})
+                                         .release();
+  return handler->Call(frame);
 }
 
 }  // namespace
@@ -114,6 +136,7 @@ std::vector<Target> LinearHandlers() {
   return {
       {"jax_cudnn_bn_cuda_linear_moments_v1", HandleWithParameter<Execute<Moments>>, kLoad},
       {"jax_cudnn_bn_cuda_linear_normalise_v1", HandleWithParameter<Execute<Normalise>>, kLoad},
+      {"jax_cudnn_bn_cuda_linear_normalise_v2", HandleWithInputNorm, kLoad},
       {"jax_cudnn_bn_cuda_linear_gradient_sums_v1", HandleWithParameter<Execute<GradientSums>>,
        kLoad},
       {"jax_cudnn_bn_cuda_linear_input_gradient_v1",

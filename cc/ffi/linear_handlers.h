@@ -14,6 +14,9 @@
 //
 // The last one needs its `direct`. In its version 2, `dweights` is float32. y may lie on the
 // residual, and dx on `direct`. With a float32 x, `direct` is never a result.
+//
+// Version 2 of `normalise` takes input_gain, input_centre and input_shift after the weights, each
+// float32 (inputs), and the attribute `input_activation`.
 #pragma once
 
 #include <vector>

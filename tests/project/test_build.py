@@ -13,7 +13,7 @@ from tests.support import harness
 CMAKE = shutil.which("cmake", path=pathlib.Path(sys.executable).parent) or "cmake"
 KNOWN = {12.4: (75, 80, 86, 87, 89, 90), 12.9: (75, 80, 86, 87, 89, 90, 100, 120)}
 KNOWN |= {11.8: KNOWN[12.4], 13.0: KNOWN[12.9]}
-ALL = "80;90-real;100-real;120-real"
+ALL = "80;90a-real;100-real;120-real"
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def machine(tmp_path):
         ]
         script = tmp_path / "script.cmake"
         script.write_text(
-            f"cmake_minimum_required(VERSION 3.24)\ninclude({harness.ROOT}/cmake/machine.cmake)\n"
+            f"cmake_minimum_required(VERSION 3.26)\ninclude({harness.ROOT}/cmake/machine.cmake)\n"
             f'{function}(result {" ".join(map(str, compilers))})\nmessage(STATUS "${{result}}")'
         )
         environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
@@ -74,8 +74,8 @@ def test_the_compilers_output_runs_on_the_driver(machine, driver, toolkits, brok
     ("toolkit", "cards", "architectures"),
     [
         (13.0, (), ALL),
-        (12.4, (), "80;90-real"),
-        (13.0, ("9.0", "9.0"), "90"),
+        (12.4, (), "80;90a-real"),
+        (13.0, ("9.0", "9.0"), "90a-real"),
         (13.0, ("6.1", "8.9", "8.7"), "89;87"),
         (13.0, ("7.5",), ALL),
         (12.4, ("12.0", "8.6"), "80-virtual;86"),

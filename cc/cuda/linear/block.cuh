@@ -44,6 +44,11 @@ BN_DEVICE Epilogue Possible(const Epilogue& epilogue) {
           std::is_same_v<Type, BFloat16> ? epilogue.parts : epilogue.parts & ~kWide};
 }
 
+BN_DEVICE Affine AffineOf(const Problem& problem, const Buffers& b, int channel) {
+  const float gain = b.scale[channel] * InverseDeviation(b.var[channel], problem.epsilon);
+  return {b.mean[channel], gain, b.bias[channel]};
+}
+
 // Adds 16 rows times `16 * kHalves` columns, as `LoadMatrices` gives them, to `sums`.
 template <typename Type, int kHalves>
 BN_DEVICE void MultiplyBand(const uint32_t (&left)[4], const uint32_t (&right)[kHalves][4],

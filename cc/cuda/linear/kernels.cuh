@@ -1,13 +1,13 @@
 // The linear kernels, and how a pass runs under a given plan.
 #pragma once
 
-#include "cuda/linear/block.cuh"
+#include "cuda/linear/queue.cuh"
 
 namespace bn::cuda::linear {
 
 // These walk the rows.
-Kernel MomentsKernel(DataType type, int bands);
-Kernel NormaliseKernel(DataType type);
+SheetKernel MomentsKernel(DataType type);
+SheetKernel NormaliseKernel(DataType type);
 Kernel SumsKernel(DataType type);
 Kernel CorrectKernel(DataType type);
 
@@ -15,9 +15,13 @@ Kernel CorrectKernel(DataType type);
 inline constexpr int kSmallThreads = 256;
 inline constexpr int kSmallWarps = kSmallThreads / kWarpThreads;
 inline constexpr int kAlgebraTile = 32;
-Kernel MergeMomentsKernel();
+SheetKernel MergeMomentsKernel();
 Kernel MergeSumsKernel(DataType type);
 Kernel AlgebraKernel(DataType type);
+
+// Measures if the buffers have no y.
+void Enqueue(const Problem& problem, const Buffers& buffers, Workspace workspace,
+             const SheetPlan& plan, void* stream);
 
 Work WorkOf(Pass pass, const Problem& problem, const Buffers& buffers, Workspace workspace);
 

@@ -5,14 +5,14 @@
 namespace bn::cuda::linear {
 namespace {
 
-Epilogue EpilogueOf(Pass pass, const Problem& problem, const Buffers& b) {
+Epilogue EpilogueOf(const Problem& problem, const Buffers& b) {
   using E = Epilogue;
   return Epilogue{problem.activation.index}
       .With(problem.wide)
       .With(E::kResidual, b.residual)
       .With(E::kGate, b.gate)
       .With(E::kBranch, b.branch)
-      .With(E::kCopy, pass == Pass::kSums ? b.second_dy : b.copy)
+      .With(E::kCopy, b.second_dy || b.copy)
       .With(E::kDz, b.dz);
 }
 
@@ -24,6 +24,15 @@ void PlanAndEnqueue(Pass pass, const Problem& problem, const Buffers& buffers, W
 
 }  // namespace
 
+void Enqueue(const Problem& problem, const Buffers& buffers, Workspace workspace,
+             const SheetPlan& plan, void* stream) {
+  LoadKernels();
+  const SheetParameters p{problem, buffers, workspace.data, plan, EpilogueOf(problem, buffers)};
+  if (buffers.y) return Launch(NormaliseKernel(problem.type), p, plan.grid(), stream);
+  Launch(MomentsKernel(problem.type), p, plan.grid(), stream);
+  Launch(MergeMomentsKernel(), p, {CeilDiv(problem.channels, kSmallWarps), kSmallThreads}, stream);
+}
+
 Work WorkOf(Pass pass, const Problem& problem, const Buffers& b, Workspace workspace) {
   Work work{pass, problem.rows, problem.inputs, problem.channels, BytesOf(problem.type)};
   work.workspace_bytes = workspace.bytes;
@@ -33,10 +42,7 @@ Work WorkOf(Pass pass, const Problem& problem, const Buffers& b, Workspace works
   if (pass == Pass::kCorrect) {
     work.columns = problem.inputs;
     work.tensors = work.element_bytes;
-  } else if (pass == Pass::kNormalise) {
-    work.activation_cost = problem.activation.cost;
-    work.tensors = 1 + wide.y + (b.copy != nullptr) + residual;
-  } else if (pass == Pass::kSums) {
+  } else {
     work.activation_cost = problem.activation.cost;
     work.planes = 1 + wide.y + residual + (b.second_dy ? 1 + wide.copy : 0);
     work.tensors = work.planes + (b.dz ? 1 + wide.residual : 0) + (b.scaled ? 1 + is_float : 0);
@@ -51,15 +57,9 @@ Work WorkOf(Pass pass, const Problem& problem, const Buffers& b, Workspace works
 void Enqueue(Pass pass, const Problem& problem, const Buffers& buffers, Workspace workspace,
              const Plan& plan, void* stream) {
   LoadKernels();
-  const Parameters p{problem, buffers, workspace.data, plan, EpilogueOf(pass, problem, buffers)};
+  const Parameters p{problem, buffers, workspace.data, plan, EpilogueOf(problem, buffers)};
   const DataType type = problem.type;
-  if (pass == Pass::kMoments) {
-    Launch(MomentsKernel(type, plan.bands), p, plan.grid(), stream);
-    Launch(MergeMomentsKernel(), p, {CeilDiv(problem.channels, kSmallWarps), kSmallThreads},
-           stream);
-  } else if (pass == Pass::kNormalise) {
-    Launch(NormaliseKernel(type), p, plan.grid(), stream);
-  } else if (pass == Pass::kSums) {
+  if (pass == Pass::kSums) {
     Launch(SumsKernel(type), p, plan.grid(), stream);
     const int columns = problem.channels + problem.inputs + 1;
     Launch(MergeSumsKernel(type), p, {columns, kSmallThreads, kSmallThreads * kPacketBytes},
@@ -77,10 +77,12 @@ void Enqueue(Pass pass, const Problem& problem, const Buffers& buffers, Workspac
 void LoadKernels() {
   OncePerDevice([](const DeviceLimits& device) {
     for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
+      for (const SheetKernel kernel :
+           {MomentsKernel(type), MergeMomentsKernel(), NormaliseKernel(type)}) {
+        LoadKernel(kernel, device);
+      }
       for (const Kernel kernel :
-           {MomentsKernel(type, 2), MomentsKernel(type, 4), MergeMomentsKernel(),
-            NormaliseKernel(type), SumsKernel(type), MergeSumsKernel(type), AlgebraKernel(type),
-            CorrectKernel(type)}) {
+           {SumsKernel(type), MergeSumsKernel(type), AlgebraKernel(type), CorrectKernel(type)}) {
         LoadKernel(kernel, device);
       }
     }
@@ -89,11 +91,12 @@ void LoadKernels() {
 
 void FindMoments(const Problem& problem, const Buffers& buffers, Workspace workspace,
                  void* stream) {
-  PlanAndEnqueue(Pass::kMoments, problem, buffers, workspace, stream);
+  Enqueue(problem, buffers, workspace, PlanMoments(problem, workspace.bytes, CurrentDevice()),
+          stream);
 }
 
 void Normalise(const Problem& problem, const Buffers& buffers, void* stream) {
-  PlanAndEnqueue(Pass::kNormalise, problem, buffers, {}, stream);
+  Enqueue(problem, buffers, {}, PlanNormalise(problem, CurrentDevice()), stream);
 }
 
 void SumGradients(const Problem& problem, const Buffers& buffers, Workspace workspace,

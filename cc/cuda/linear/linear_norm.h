@@ -36,6 +36,8 @@ struct Problem {
   float epsilon;
   Wide wide = {};  // Only beside bfloat16.
   bool wide_dweights = false;
+  // Only for `Normalise`, whose x may go through a frozen norm and this: none, a ReLU or a ReLU6.
+  std::optional<Activation> input_activation = {};
 };
 
 // What the gradient of the layer needs from one pass over the batch, as offsets into floats. Here
@@ -82,6 +84,11 @@ struct Buffers {
   float* products;
   void* dx;
   void* dweights;
+
+  // That norm is `gain (x - centre) + shift`.
+  const float* input_gain;
+  const float* input_centre;
+  const float* input_shift;
 };
 
 // Loads the kernels onto the current device, once.

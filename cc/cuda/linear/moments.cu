@@ -4,73 +4,112 @@
 // weights take the difference of similar inputs, and this is right for any data.
 #include "cuda/common/store.cuh"
 #include "cuda/linear/kernels.cuh"
-#include "cuda/linear/ring.cuh"
-#include "cuda/linear/slice.cuh"
+#include "cuda/linear/sheet.cuh"
 
 namespace bn::cuda::linear {
 namespace {
 
-template <typename Element, int kBands>
-BN_KERNEL(kMostWarps* kWarpThreads)
-void LinearMoments(BN_PARAMETER Parameters p) {
-  using Type = Eight<Element>;
-  const Plan& plan = p.plan;
-  const Seat seat(plan);
-  const InputShare inputs(p);
-  Ring ring(plan, seat, inputs);
-  AppendOnes<Element>(p);
-  LoadWeights<Element>(p, seat);
-  const Multiplier<Element> multiplier(plan, seat);
-  Lanes<Type, Moments> moments{};
-  int count = 0;  // The warp's.
+// A thread's sums. Their shifts, which its warp shares, are in the warp's row of the table.
+template <typename Type>
+class BandMoments {
+ public:
+  BN_DEVICE explicit BandMoments(const SheetPlan& plan) : plan_(plan) {}
 
-  ring.ForEachTile(plan, seat, inputs, [&](const Tile& tile) BN_INLINE {
-    constexpr int kRows = kBands * kBandRows;
-    int left = tile.Rows(plan) - seat.warp_row;
-#pragma unroll 1
-    for (int band = 0; band < plan.bands && left > 0; band += kBands, left -= kRows) {
-      const Results<kBands> z = multiplier.template Product<kBands>(tile.stage(), band);
-      const int rows = left < kRows ? left : kRows;
-      if (count == 0) {
-        // The mean of a warp's first rows is close enough to that of all, whatever the data.
-        Lanes<Type> sum{};
-        Unrolled<2 * kBands>([&](int i) { AddTo(sum, z.template At<Type>(i)); });
-        ForEachLane<Type>([&](int lane) { moments[lane].shift = SumOverQuads(sum[lane]) / rows; });
-      }
-      count += rows;
-      const auto add = [&](int i) {
-        const Lanes<Type> values = z.template At<Type>(i);
-        ForEachLane<Type>([&](int lane) { moments[lane].Add(values[lane]); });
-      };
-      if (rows == kRows) {
-        Unrolled<2 * kBands>(add);
-        continue;
-      }
-      Unrolled<2 * kBands>([&](int i) {
-        if (seat.row - seat.warp_row + 8 * i < rows) add(i);
+  BN_DEVICE void Add(const Band& band, const SheetResults& z) {
+    if (band.rows <= 0) return;
+    if (count_ == 0) ChooseShifts(band, z);
+    count_ += band.rows;
+    if (band.rows == kBandRows) return AddRows(z, [](int) { return true; });
+    AddRows(z, [&](int half) { return band.Has(half); });
+  }
+
+  // Calls `visit(column, moments)` with the warp's totals.
+  template <typename Visit>
+  BN_DEVICE void ForEachTotal(Visit visit) const {
+    ForEachPart([&](int part) BN_INLINE {
+      const Lanes<Type> shifts = count_ ? FromTable<Type>(plan_, WarpIndex(), part) : Lanes<Type>{};
+      ForEachLane<Type>([&](int lane) {
+        const Moments total{static_cast<float>(count_), shifts[lane],
+                            SumOverQuads(sums_[part][lane]), SumOverQuads(squares_[part][lane])};
+        if (LaneIndex() < 4) visit(ColumnIn(part) + lane, total);
       });
-    }
-  });
+    });
+  }
 
+ private:
+  template <typename Visit>
+  BN_DEVICE void ForEachPart(Visit visit) const {
+    Unrolled<kParts>([&](int part) BN_INLINE {
+      if (part * kWarpColumns < plan_.columns) visit(part);
+    });
+  }
+
+  // The mean of a warp's first rows is close enough to that of all, whatever the data.
+  BN_DEVICE void ChooseShifts(const Band& band, const SheetResults& z) {
+    ForEachPart([&](int part) BN_INLINE {
+      const Lanes<Type> upper = z.At<Type>(part, 0), lower = z.At<Type>(part, 1);
+      ForEachLane<Type>([&](int lane) {
+        const float own = (band.Has(0) ? upper[lane] : 0) + (band.Has(1) ? lower[lane] : 0);
+        const float mean = SumOverQuads(own) * FastReciprocal(band.rows);
+        if (LaneIndex() < 4) InTable(plan_, WarpIndex(), ColumnIn(part) + lane) = mean;
+      });
+    });
+    SyncWarp();
+  }
+
+  template <typename Has>
+  BN_DEVICE void AddRows(const SheetResults& z, Has has) {
+    ForEachPart([&](int part) BN_INLINE {
+      const Lanes<Type> shifts = FromTable<Type>(plan_, WarpIndex(), part);
+      Unrolled<2>([&](int half) {
+        if (!has(half)) return;
+        const Lanes<Type> values = z.At<Type>(part, half);
+        ForEachLane<Type>([&](int lane) {
+          const float deviation = values[lane] - shifts[lane];
+          sums_[part][lane] += deviation;
+          squares_[part][lane] = fmaf(deviation, deviation, squares_[part][lane]);
+        });
+      });
+    });
+  }
+
+  const SheetPlan& plan_;
+  Lanes<Type> sums_[kParts] = {};
+  Lanes<Type> squares_[kParts] = {};
+  int count_ = 0;
+};
+
+template <typename Type>
+BN_KERNEL(kMeasuringGroups* kGroupThreads)
+void LinearMoments(BN_PARAMETER SheetParameters p) {
+  const SheetPlan& plan = p.plan;
+  Queue<false> queue(p);
+  LoadSheet<Type>(p);
   SyncBlock();
-  Moments* const table = &SharedAt<Moments>(0);
-  ForEachLane<Type>([&](int lane) {
-    const Moments& own = moments[lane];
-    const Moments total{static_cast<float>(count), own.shift, SumOverQuads(own.sum),
-                        SumOverQuads(own.squares)};
-    if (LaneIndex() < 4) table[seat.row_warp * plan.slice_columns + seat.column + lane] = total;
-  });
+  BandMoments<Eight<Type>> moments(plan);
+#pragma unroll 1
+  for (Bands<false> bands(plan); bands.Exists(); bands.ToNext()) {
+    moments.Add(bands.Get(), NextProduct<Type>(plan, queue, [](int, auto&) {}));
+  }
+
+  // A warp leaves its totals where its queue was.
+  const auto totals_of = [&](int warp) {
+    return &SharedAt<Moments>(plan.queues + warp * kQueueSlots * kSlotBytes);
+  };
+  AwaitCopies<0>();
+  SyncWarp();
+  moments.ForEachTotal([&](int column, Moments total) { totals_of(WarpIndex())[column] = total; });
   SyncBlock();
-  const int channel = seat.slice * plan.slice_columns + ThreadIndex();
-  if (ThreadIndex() >= plan.slice_columns || channel >= p.problem.channels) return;
-  const auto load = [&](int warp) { return table[warp * plan.slice_columns + ThreadIndex()]; };
-  static_cast<Moments*>(p.workspace)[int64_t{channel} * plan.row_blocks + seat.row_block] =
-      MergeEvery<3>(0, 1, plan.row_warps, load, Moments{});
+  const int channel = FirstChannel(plan) + ThreadIndex();
+  if (ThreadIndex() >= plan.columns || channel >= p.problem.channels) return;
+  const auto load = [&](int warp) { return totals_of(warp)[ThreadIndex()]; };
+  static_cast<Moments*>(p.workspace)[int64_t{channel} * plan.row_blocks + RowBlock(plan)] =
+      MergeEvery<kGroupWarps>(0, 1, plan.groups * kGroupWarps, load, Moments{});
 }
 
 // A warp merges the blocks' summaries of one channel.
 BN_KERNEL(kSmallThreads)
-void MergeLinearMoments(BN_PARAMETER Parameters p) {
+void MergeLinearMoments(BN_PARAMETER SheetParameters p) {
   const int channel = BlockIndex() * kSmallWarps + WarpIndex();
   if (channel >= p.problem.channels) return;
   const int parts = p.plan.row_blocks;
@@ -94,13 +133,11 @@ void MergeLinearMoments(BN_PARAMETER Parameters p) {
 
 }  // namespace
 
-Kernel MomentsKernel(DataType type, int bands) {
-  return WithType(type, [&](auto element) -> Kernel {
-    using Type = decltype(element);
-    return bands == 2 ? LinearMoments<Type, 2> : LinearMoments<Type, 4>;
-  });
+SheetKernel MomentsKernel(DataType type) {
+  return WithType(type,
+                  [](auto element) -> SheetKernel { return LinearMoments<decltype(element)>; });
 }
 
-Kernel MergeMomentsKernel() { return MergeLinearMoments; }
+SheetKernel MergeMomentsKernel() { return MergeLinearMoments; }
 
 }  // namespace bn::cuda::linear

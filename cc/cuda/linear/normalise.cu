@@ -1,8 +1,6 @@
-// The two kernels that write an affine function of a product of x: y, and dx.
-#include "cuda/common/store.cuh"
+// Writes y, from a product of x that may go through a norm of its own as it is loaded.
 #include "cuda/linear/kernels.cuh"
-#include "cuda/linear/ring.cuh"
-#include "cuda/linear/slice.cuh"
+#include "cuda/linear/sheet.cuh"
 #include "cuda/linear/wide.cuh"
 
 namespace bn::cuda::linear {
@@ -10,154 +8,154 @@ namespace {
 
 using E = Epilogue;
 
-constexpr int kBands = 2;
-constexpr int kPackets = 2 * kBands;
-constexpr uint32_t kBlockEnd = E::kResidual | E::kGate;
-using Epilogues = decltype(EachActivationFrom<0, Known<Relu, kBlockEnd>>(AllActivations{}));
+constexpr uint32_t kWideStream = E::kResidual | E::kWideResidual | E::kWideY | E::kCopy;
+template <typename Type>
+using Epilogues =
+    decltype(EachActivationFrom<
+             0, Known<Relu, E::kResidual>, Known<Relu, E::kResidual | E::kGate>,
+             std::conditional_t<std::is_same_v<Type, BFloat16>, Known<Relu, kWideStream>, void>>(
+        AllActivations{}));
 
-struct Output {
-  int columns;
-  const void* residual;
-  void* y;
-};
+enum TableRow { kMean, kGain, kBias };
 
 // The tensors beside one packet of the product, as `LoadSide` asks for them.
 template <typename Type>
 struct Beside : NothingBeside<Type> {
-  BN_DEVICE BranchWord Branch() const { return inside ? *branch : 0; }
+  BN_DEVICE BranchWord Branch() const { return branch; }
   BN_DEVICE Lanes<Type> Other() const { return Widen<Type>(wide, residual, residual + 1); }
 
-  const BranchWord* branch;
+  BranchWord branch;
   const Packet* residual;
   bool wide;
-  bool inside;
 };
 
-// Writes the thread's packets of one tile.
-template <typename Element, typename Tag, int kMatrices, typename Type = Eight<Element>>
-BN_DEVICE void WriteTile(const Parameters& p, const Seat& seat,
-                         const Multiplier<Element>& multiplier, const Epilogue& epilogue,
-                         const Output& output, const Lanes<Type, Affine>& affine,
-                         const Tile& tile) {
-  const LoadSide<Type, typename Tag::Activations> norm(epilogue, p.problem.activation.parameter,
-                                                       affine);
-  const bool wide_residual = epilogue.Has(E::kWideResidual);
-  int64_t row = tile.FirstRow(p.plan) + seat.row;
-  int64_t first = row * output.columns + seat.channel;
-  int rows_left = tile.Rows(p.plan) - seat.row;
-  const Partners partners(seat.channel, output.columns);
-  const auto element = [&](int i) { return first + 8 * i * output.columns; };
-  const auto has_row = [&](int i) { return 8 * i < rows_left; };
-  const auto inside = [&](int i) { return has_row(i) && seat.channel < output.columns; };
-
+BN_DEVICE void FillTables(const SheetParameters& p) {
+  const Buffers& b = p.buffers;
+  if (const int column = ThreadIndex(); column < kSheetColumns) {
+    const int channel = FirstChannel(p.plan) + column;
+    const Affine own = channel < p.problem.channels ? AffineOf(p.problem, b, channel) : Affine{};
+    InTable(p.plan, kMean, column) = own.mean;
+    InTable(p.plan, kGain, column) = own.gain;
+    InTable(p.plan, kBias, column) = own.bias;
+  }
+  const int inputs = (p.plan.bytes - p.plan.input_table) / sizeof(Affine);
 #pragma unroll 1
-  for (int band = 0; band < p.plan.bands; band += kBands) {
-    // The product hides the residual's latency.
-    Packet residual[kPackets][2] = {};
-    if (epilogue.Has(E::kResidual)) {
-      Unrolled<kPackets>([&](int i) {
-        if (!wide_residual) {
-          return LoadPacket(static_cast<const uint16_t*>(output.residual) + element(i),
-                            residual[i][0].words, CachePolicy::Drop(), inside(i));
-        }
-        Unrolled<2>([&](int j) {
-          LoadPacket(static_cast<const float*>(output.residual) + element(i) + partners.Distance(j),
-                     residual[i][j].words, CachePolicy::Drop(), has_row(i) && partners.Exists(j));
-        });
-      });
+  for (int input = ThreadIndex(); input < inputs; input += BlockThreads()) {
+    Affine own{};
+    if (input < p.problem.inputs) {
+      own = {b.input_centre[input], b.input_gain[input], b.input_shift[input]};
     }
-    const Results<kBands> product =
-        multiplier.template Product<kBands, kMatrices>(tile.stage(), band);
-
-    Unrolled<kPackets>([&](int i) BN_INLINE {
-      if (epilogue.Has(E::kResidual) && wide_residual) partners.Exchange(residual[i]);
-      const Beside<Type> beside{
-          {}, p.buffers.branch + row + 8 * i, residual[i], wide_residual, inside(i)};
-      StoreOutputs(
-          norm, norm.Normalised(product.template At<Type>(i), beside), output.y, p.buffers.copy,
-          [&](void* tensor, bool wide, const Lanes<Type>& y) BN_INLINE {
-            partners.Store(tensor, element(i), wide, y, CachePolicy::Drop(), has_row(i));
-          },
-          [&](uint32_t open) BN_INLINE {
-            StoreByte(p.buffers.gate + (element(i) >> 3), open, CachePolicy::Keep(), inside(i));
-          });
-    });
-    first = element(kPackets);
-    row += 8 * kPackets;
-    rows_left -= 8 * kPackets;
+    (&SharedAt<Affine>(p.plan.input_table))[input] = own;
   }
 }
 
+// The input's norm and activation, on a stretch as `Queue` hands it out.
 template <typename Type>
-BN_KERNEL(kMostWarps* kWarpThreads)
-void LinearNormalise(BN_PARAMETER Parameters p) {
-  const Plan& plan = p.plan;
-  const Seat seat(plan);
-  const InputShare inputs(p);
-  Ring ring(plan, seat, inputs);
-  ShareAffine(p, seat);
-  AppendOnes<Type>(p);
-  LoadWeights<Type>(p, seat);
-  SyncBlock();
-  const auto affine = AffineAt<Eight<Type>>(plan, seat.column);
-  const Multiplier<Type> multiplier(plan, seat);
-  const Output output{p.problem.channels, p.buffers.residual, p.buffers.y};
-  Specialise<AllActivations>(
-      Possible<Type>(p.epilogue), Epilogues{}, [&](const Epilogue& epilogue, auto tag) BN_INLINE {
-        ring.ForEachTile(plan, seat, inputs, [&](const Tile& tile) BN_INLINE {
-          WriteTile<Type, decltype(tag), 1>(p, seat, multiplier, InLanesOf<Type>(epilogue), output,
-                                            affine, tile);
-        });
-      });
+BN_DEVICE void NormaliseInputs(const SheetParameters& p, int stretch, uint32_t (&words)[4][4]) {
+  if (!p.buffers.input_gain) return;
+  const int activation = p.problem.input_activation->index;
+  const float least = activation == kIndexOf<None> ? -INFINITY : 0;
+  const float most = activation == kIndexOf<Relu6> ? 6 : INFINITY;
+  const Affine* const table = &SharedAt<Affine>(p.plan.input_table) +
+                              (stretch * kStretchBytes + LaneIndex() % 4 * 4) / kBytesOf<Type>;
+  Unrolled<16>([&](int i) {
+    uint32_t& word = words[i / 4][i % 4];
+    float values[2];
+    Type::Widen(word, values);
+    Unrolled<kLanesOfWord<Type>>([&](int lane) {
+      const float h = table[i / 2 * kLanesOf<Type> + lane](values[lane]);
+      values[lane] = Smaller(Larger(h, least), most);
+    });
+    word = Type::Narrow(values);
+  });
 }
 
-// dx = direct - x Q - b. Q is split into two matrices of x's type, since its terms may cancel.
-template <typename Type>
-BN_KERNEL(kMostWarps* kWarpThreads)
-void LinearCorrect(BN_PARAMETER Parameters p) {
-  const Plan& plan = p.plan;
-  const Seat seat(plan);
-  const InputShare inputs(p);
-  Ring ring(plan, seat, inputs);
-  const int width = p.problem.inputs;
-  // The algebra kernel leaves Q, which is symmetric.
-  const auto entries = [&](int input, int column) {
-    const int channel = seat.slice * plan.slice_columns + column;
-    const auto eight =
-        EightAt<Float32>(p.workspace, input * width + channel, input < width && channel < width);
-    Lanes<Eight<Type>> lanes;
-    Unrolled<kLanes>([&](int lane) { lanes[lane] = eight[lane]; });
-    return lanes;
+// The cache must keep a line until both its halves have been moved.
+template <typename Element, typename Tag, typename Type = Eight<Element>>
+BN_DEVICE void WriteBand(const SheetParameters& p, const Epilogue& epilogue, const Band& band,
+                         Queue<true>& queue) {
+  const Buffers& b = p.buffers;
+  const int channels = p.problem.channels, sheet_end = FirstChannel(p.plan) + p.plan.columns;
+  const int end = sheet_end < channels ? sheet_end : channels;
+  const int channel = KeptInRegister(FirstChannel(p.plan) + ColumnIn(0));
+  const int64_t row = band.first_row + LaneIndex() / 4;
+  const auto element = [&](int part, int half) {
+    return (row + 8 * half) * channels + channel + part * kWarpColumns;
   };
-  const float unit = UnitOfMatrix<Type>(plan, entries);
-  const float* constants = static_cast<const float*>(p.workspace) + width * width + seat.channel;
-  Lanes<Eight<Type>, Affine> affine;
-  Unrolled<kLanes>(
-      [&](int lane) { affine[lane] = {0, -unit, seat.channel < width ? -constants[lane] : 0}; });
-  AppendOnes<Type>(p);
-  ForEachSlicePacket(plan, plan.depth, [&](int input, int column) {
-    auto rest = entries(input, column);
-    for (float& value : rest.values) value *= 1 / unit;
-    StoreWeights<Type>(plan, 0, input, column, rest);
-    for (float& value : rest.values) value -= FactorOf<Type>(value);
-    StoreWeights<Type>(plan, 1, input, column, rest);
+  const auto partners = [&](int part) { return Partners(channel + part * kWarpColumns, end); };
+  const auto inside = [&](int part, int half) {
+    return band.Has(half) && channel + part * kWarpColumns < end;
+  };
+
+  // The product hides their latency.
+  const bool wide_residual = epilogue.Has(E::kWideResidual);
+  Packet residuals[kParts][2][2] = {};
+  BranchWord branches[2] = {};
+  Unrolled<2>([&](int half) BN_INLINE {
+    if (epilogue.Has(E::kBranch) && band.Has(half)) branches[half] = b.branch[row + 8 * half];
+    if (!epilogue.Has(E::kResidual)) return;
+    Unrolled<kParts>([&](int part) BN_INLINE {
+      partners(part).Load(b.residual, element(part, half), wide_residual, residuals[part][half],
+                          CachePolicy::Keep(), band.Has(half));
+    });
   });
-  const Multiplier<Type> multiplier(plan, seat);
-  const Output output{width, p.buffers.direct, p.buffers.dx};
-  ring.ForEachTile(plan, seat, inputs, [&](const Tile& tile) BN_INLINE {
-    using Tag = Known<None, E::kResidual>;
-    WriteTile<Type, Tag, 2>(p, seat, multiplier, InLanesOf<Type>(Tag::Get()), output, affine, tile);
+  const SheetResults product = NextProduct<Element>(
+      p.plan, queue,
+      [&](int stretch, auto& words) BN_INLINE { NormaliseInputs<Element>(p, stretch, words); });
+
+  uint32_t gates[2] = {};
+  Unrolled<kParts>([&](int part) BN_INLINE {
+    const Lanes<Type> mean = FromTable<Type>(p.plan, kMean, part);
+    const Lanes<Type> gain = FromTable<Type>(p.plan, kGain, part);
+    const Lanes<Type> bias = FromTable<Type>(p.plan, kBias, part);
+    Lanes<Type, Affine> affine;
+    ForEachLane<Type>([&](int lane) { affine[lane] = {mean[lane], gain[lane], bias[lane]}; });
+    const LoadSide<Type, typename Tag::Activations> norm(epilogue, p.problem.activation.parameter,
+                                                         affine);
+    Unrolled<2>([&](int half) BN_INLINE {
+      if (epilogue.Has(E::kResidual) && wide_residual)
+        partners(part).Exchange(residuals[part][half]);
+      const Beside<Type> beside{{}, branches[half], residuals[part][half], wide_residual};
+      StoreOutputs(
+          norm, norm.Normalised(product.At<Type>(part, half), beside), b.y, b.copy,
+          [&](void* tensor, bool wide, const Lanes<Type>& y) BN_INLINE {
+            partners(part).Store(tensor, element(part, half), wide, y, CachePolicy::Keep(),
+                                 band.Has(half));
+          },
+          [&](uint32_t open) BN_INLINE { gates[half] |= open << 8 * part; });
+    });
   });
+  if (!epilogue.Has(E::kGate)) return;
+  Unrolled<2>([&](int half) BN_INLINE {
+    Unrolled<kParts>([&](int part) {
+      StoreByte(b.gate + (element(part, half) >> 3), gates[half] >> 8 * part, CachePolicy::Keep(),
+                inside(part, half));
+    });
+  });
+}
+
+template <typename Type>
+BN_KERNEL(kWritingGroups* kGroupThreads)
+void LinearNormalise(BN_PARAMETER SheetParameters p) {
+  Queue<true> queue(p);
+  FillTables(p);
+  LoadSheet<Type>(p);
+  SyncBlock();
+  Specialise<AllActivations>(
+      Possible<Type>(p.epilogue), Epilogues<Type>{}, [&](const Epilogue& e, auto tag) BN_INLINE {
+#pragma unroll 1
+        for (Bands<true> bands(p.plan); bands.Exists(); bands.ToNext()) {
+          WriteBand<Type, decltype(tag)>(p, InLanesOf<Type>(e), bands.Get(), queue);
+        }
+      });
+  AwaitCopies<0>();
 }
 
 }  // namespace
 
-Kernel NormaliseKernel(DataType type) {
-  return WithType(type, [](auto element) -> Kernel { return LinearNormalise<decltype(element)>; });
-}
-
-Kernel CorrectKernel(DataType type) {
-  return WithType(type, [](auto element) -> Kernel { return LinearCorrect<decltype(element)>; });
+SheetKernel NormaliseKernel(DataType type) {
+  return WithType(type,
+                  [](auto element) -> SheetKernel { return LinearNormalise<decltype(element)>; });
 }
 
 }  // namespace bn::cuda::linear

@@ -89,15 +89,13 @@ BN_DEVICE float UnitOfMatrix(const Plan& plan, Entries entries) {
 BN_DEVICE void ShareAffine(const Parameters& p, const Seat& seat) {
   const int columns = p.plan.slice_columns;
   if (ThreadIndex() >= columns) return;
-  const Buffers& buffers = p.buffers;
   const int channel = seat.slice * columns + ThreadIndex();
-  const bool inside = channel < p.problem.channels;
+  const Affine own =
+      channel < p.problem.channels ? AffineOf(p.problem, p.buffers, channel) : Affine{};
   float* const entry = &SharedAt<float>(p.plan.affine) + ThreadIndex();
-  entry[0] = inside ? buffers.mean[channel] : 0;
-  entry[columns] =
-      inside ? buffers.scale[channel] * InverseDeviation(buffers.var[channel], p.problem.epsilon)
-             : 0;
-  entry[2 * columns] = inside ? buffers.bias[channel] : 0;
+  entry[0] = own.mean;
+  entry[columns] = own.gain;
+  entry[2 * columns] = own.bias;
 }
 
 template <typename Type>

@@ -20,7 +20,7 @@ double SlotsOfBands(const Work& work, const Plan& plan) {
     band += 88 + 42 * steps * work.repeats_product +
             53.0 * plan.direct_parts * plan.direct_inputs / kStripColumns;
   } else {
-    band += 23 * steps * (work.pass == Pass::kCorrect ? 2 : 1) + 50 * (work.pass == Pass::kMoments);
+    band += 46 * steps;
   }
   return 130 + plan.bands * band + 13.0 * CeilDiv(plan.tile_rows, plan.input_rows);
 }

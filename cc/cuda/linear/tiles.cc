@@ -13,11 +13,9 @@ namespace {
 
 constexpr int kMostAhead = 3;
 constexpr int kMostStripWarps = 6;
-constexpr int64_t kMostTiles = 1 << 30;
 
 // What one block leaves in the workspace, together with those of the other slices.
 int64_t PartBytes(const Work& work) {
-  if (work.pass == Pass::kMoments) return int64_t{work.columns} * kPacketBytes;
   return work.pass == Pass::kSums ? Products{work.inputs, work.columns}.size() * sizeof(float) : 0;
 }
 
@@ -61,17 +59,14 @@ void LayOut(const Work& work, Plan& plan) {
   plan.last_stage = (plan.stages - 1) * plan.stage_bytes;
 
   const auto append = [&](int bytes) { return std::exchange(plan.bytes, plan.bytes + bytes); };
-  // At the end, the warps merge their moments where the stages were.
-  const int summaries = plan.row_warps * plan.slice_columns;
-  append(std::max(plan.stages * plan.stage_bytes, summaries * kPacketBytes));
+  append(plan.stages * plan.stage_bytes);
   // The correction multiplies by two matrices, which add up to one of higher precision.
-  const int matrices =
-      work.pass == Pass::kCorrect ? 2 : work.pass != Pass::kSums || work.repeats_product;
+  const int matrices = work.pass == Pass::kCorrect ? 2 : work.repeats_product;
   plan.weights = append(matrices * plan.matrix_bytes);
   plan.scaled = append(plan.direct_parts * plan.direct_inputs * plan.slice_pitch);
   plan.affine = append(3 * plan.slice_columns * kWordBytes);
   plan.shifts = append(plan.depth * kWordBytes);
-  plan.sums = append(2 * summaries * kWordBytes);
+  plan.sums = append(2 * plan.row_warps * plan.slice_columns * kWordBytes);
   plan.maxima = append(kMostWarps * kWordBytes);
 }
 
@@ -114,17 +109,14 @@ std::optional<Plan> MakePlan(const Work& work, const DeviceLimits& device,
   if (PartBytes(work) > 0)
     row_blocks = std::min(row_blocks, work.workspace_bytes / PartBytes(work));
   plan.row_blocks = static_cast<int>(std::min(row_blocks, tiles));
-  const bool goes_back = work.pass == Pass::kNormalise || work.pass == Pass::kCorrect;
-  plan.tile_step = goes_back ? -plan.row_blocks : plan.row_blocks;
+  plan.tile_step = work.pass == Pass::kCorrect ? -plan.row_blocks : plan.row_blocks;
   return plan.row_blocks > 0 ? std::optional(plan) : std::nullopt;
 }
 
 std::vector<Plan> CandidatePlans(const Work& work, const DeviceLimits& device) {
   const int all_columns = CeilDiv(work.columns, kWarpColumns);
   const bool is_sums = work.pass == Pass::kSums;
-  const auto band_choices = is_sums                       ? std::vector{1, 2, 3, 4, 8}
-                            : work.pass == Pass::kMoments ? std::vector{2, 4, 8}
-                                                          : std::vector{2, 4};
+  const auto band_choices = is_sums ? std::vector{1, 2, 3, 4, 8} : std::vector{2, 4};
   std::vector<Plan> plans;
   for (int column_warps = 1; column_warps <= std::min(all_columns, kMostWarps); ++column_warps) {
     // A narrower slice would do, with no more of them.

@@ -1,4 +1,4 @@
-// How the linear kernels divide their work, and the planner that decides it. Needs no GPU.
+// How the backward kernels divide their work, and the planner that decides it. Needs no GPU.
 //
 // A block keeps a *slice* of the weights' columns in shared memory, and takes every
 // `row_blocks`-th *tile* of rows through a ring of *stages*. A warp owns 32 of the slice's columns
@@ -28,7 +28,9 @@ inline constexpr int kStepBytes = 32;
 inline constexpr int kStripColumns = 16;
 inline constexpr int kMostStrips = 6;
 
-enum class Pass { kMoments, kNormalise, kSums, kCorrect };
+inline constexpr int64_t kMostTiles = 1 << 30;
+
+enum class Pass { kSums, kCorrect };
 
 // Everything about a call that bears on its geometry.
 struct Work {

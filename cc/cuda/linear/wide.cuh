@@ -27,6 +27,19 @@ class Partners {
     });
   }
 
+  // Wide packets still need their `Exchange`.
+  BN_DEVICE void Load(const void* tensor, int64_t element, bool wide, Packet (&packets)[2],
+                      CachePolicy policy, bool has_row) const {
+    if (!wide) {
+      return LoadPacket(static_cast<const uint16_t*>(tensor) + element, packets[0].words, policy,
+                        has_row && Exists(is_second_));
+    }
+    Unrolled<2>([&](int i) {
+      LoadPacket(static_cast<const float*>(tensor) + element + Distance(i), packets[i].words,
+                 policy, has_row && Exists(i));
+    });
+  }
+
   // Like `StoreLanes`.
   template <typename Type>
   BN_DEVICE void Store(void* tensor, int64_t element, bool wide, const Lanes<Type>& lanes,

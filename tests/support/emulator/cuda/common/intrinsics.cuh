@@ -249,6 +249,13 @@ auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->plan.strip
   return words;
 }
 template <typename Parameters>
+auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->plan.sheets), std::string()) {
+  std::string words = "groups=" + std::to_string(p->plan.groups);
+  if (p->plan.sheets > 1) words += " sheets";
+  if (p->plan.tiles > p->plan.tile_step) words += " queue";
+  return words;
+}
+template <typename Parameters>
 auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->cuts), std::string()) {
   std::string words = "depthwise stages=" + std::to_string(p->cuts.tiling.stages);
   if (p->cuts.slices.value() > 1) words += " slices";
