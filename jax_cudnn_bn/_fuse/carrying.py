@@ -104,17 +104,20 @@ def measure(carrier: Unit, unit: Unit, name: str) -> None:
     unit.before.insert(0, name)
 
 
+def gain(unit: Unit) -> Operand:
+    """A frozen norm's scale over its deviation."""
+    inverse_deviation = functools.partial(norm.inverse_deviation, unit.problem)
+    scale, var = unit.operands["scale"], unit.operands["var"]
+    return scale.combined(lambda scale, var: scale * inverse_deviation(var), var)
+
+
 def finish(carrier: Unit, unit: Unit, link: Path, name: str) -> None:
     """The carrier applies the unit's frozen norm, and defines its y."""
     own, theirs, layer = carrier.operands, unit.operands, carrier.problem.layer
-    inverse_deviation = functools.partial(norm.inverse_deviation, unit.problem)
     centre = (
         theirs["mean"].combined(jnp.subtract, own["shift"]) if "shift" in own else theirs["mean"]
     )
-    gain = theirs["scale"].combined(
-        lambda scale, var: scale * inverse_deviation(var), theirs["var"]
-    )
-    own |= {"gain": gain, "centre": centre, "shift": theirs["bias"]}
+    own |= {"gain": gain(unit), "centre": centre, "shift": theirs["bias"]}
     layer = dataclasses.replace(
         layer, finishes=True, is_centred=True, activation=unit.norm.activation
     )  # type: ignore[type-var]

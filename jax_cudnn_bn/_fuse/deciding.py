@@ -19,10 +19,8 @@ _LEAST_POSITIONS = 32
 
 def refusal(unit: Unit, problem: Problem) -> str | None:
     """Why the unit should not take in the outermost layer of this problem, or None."""
-    sharding = type_of(unit.tail.start).sharding
-    problem = joined(problem.replace(x_shape=own_shape(problem.x_shape, sharding)))
     try:
-        found = route.route(unit.primitive.stage, problem, Site())
+        found = route.route(unit.primitive.stage, own(unit, problem), Site())
     except route.UnsupportedError as error:  # Lowering raises it, and names the platform.
         return str(error)
     # XLA would keep the layer's result, unless the call has it repeat that.
@@ -45,6 +43,12 @@ def objection(scope: Scope, unit: Unit) -> str | None:
     if isinstance(rows, int) and rows < _LEAST_POSITIONS and not scope.ignores_sizes:
         return f"an example has {rows} positions, too few for a kernel to pay"
     return None
+
+
+def own(unit: Unit, problem: Problem) -> Problem:
+    """One device's part of a problem that the unit might have."""
+    sharding = type_of(unit.tail.start).sharding
+    return joined(problem.replace(x_shape=own_shape(problem.x_shape, sharding)))
 
 
 def joined(problem: Problem) -> Problem:

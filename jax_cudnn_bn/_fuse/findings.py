@@ -14,6 +14,7 @@ from jax.extend.core import JaxprEqn
 
 from jax_cudnn_bn._fuse import deciding, nvidia
 from jax_cudnn_bn._fuse.graph import type_of
+from jax_cudnn_bn._fuse.patterns import next_layer
 from jax_cudnn_bn._fuse.report import FusedCall
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._kernels import cards
@@ -124,12 +125,13 @@ class Finding:
             on_xla = (step for step in found if isinstance(step, Step) and step.backend == "xla")
             notes = [f"not on our kernels: {step.reasons['cuda']}" for step in on_xla][:1]
         passes = tuple((step.stage, step.backend) for step in found if isinstance(step, Step))
-        before = self.entry.before
+        before, is_loaded = self.entry.before, next_layer.NAME in self.entry.absorbed
         for apart in (step for step in found if isinstance(step, Apart)):
             if not (layer := apart.problem.layers[-1]).noun:
                 continue
             again = ", and again backward to save memory" * layer.is_repeated
-            side = "after" if apart.problem.layer and apart not in carried else "before"
+            is_after = is_loaded if apart in carried else apart.problem.layer
+            side = "after" if is_after else "before"
             notes.insert(0, f"the {layer.noun} {side} it runs apart{again}: {apart.reason}")
             before = before if apart.problem.layer else self.entry.before[self.source_names :]
         has_stem = any(isinstance(step.problem.layer, Stem) for step in found)

@@ -38,6 +38,7 @@ from jax_cudnn_bn._fuse.patterns import (
     linear,
     max_pool,
     maximum,
+    next_layer,
     pieces,
     placement,
     projection,
@@ -62,6 +63,7 @@ _ELEMENTWISE: Patterns = (
 _EXCITATION: Patterns = (("excitation", excitation.absorb),)
 _LAYERS: Patterns = (*_EXCITATION, ("stem", stem.absorb), ("max pool", max_pool.absorb))
 _LINEAR: Patterns = (("linear", linear.absorb),)
+_NEXT_LAYER: Patterns = ((next_layer.NAME, next_layer.absorb),)
 _OUTPUT_CAST: Patterns = (("cast", casts.absorb_output),)
 # These depend on who reads y, and so wait until every norm has had the others.
 _BY_READERS: Patterns = (
@@ -78,7 +80,7 @@ _BY_READERS: Patterns = (
 )
 _CONCATENATION: Patterns = (("concatenation", concatenation.repeat_for_backward),)
 _LAST: Patterns = (("concatenation", pieces.repeat_for_backward),)
-_LISTED = (name for name, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS, *_LAST))
+_LISTED = (name for name, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS, *_NEXT_LAYER, *_LAST))
 _UNLISTED = (
     "depthwise",
     "squeeze",
@@ -251,10 +253,13 @@ def _grown(
 def _folded(context: Context, unit: Unit, found: Unit) -> Unit:
     _apply(_EXCITATION, context, unit)
     is_gated = "excitation" in unit.before
+    if context.allows("linear") and (merged := linear.in_place_of_folding(context, unit)):
+        return merged
     refusal = "its layer's weights take a gate" if is_gated else fold.absorb(context, unit)
     if refusal and "max pool" not in unit.absorbed:
         _apply(_LINEAR, context, unit)
-        if unit.problem.source:
+        _apply(_NEXT_LAYER, context, unit)
+        if unit.problem.source or unit.is_carried:
             return unit
         # XLA fuses the norm as it is.
         before = [name for name in unit.before if name in nvidia.NAMES]

@@ -19,7 +19,7 @@ from jax_cudnn_bn._kernels.family import SPLIT_STAGES, Site
 from jax_cudnn_bn._ops import norm
 from jax_cudnn_bn._ops.call import Stage
 from jax_cudnn_bn._ops.operands import STATS, SUMS, Arrays, only
-from jax_cudnn_bn._ops.pointwise import Pointwise
+from jax_cudnn_bn._ops.pointwise import INPUT_NORM, Pointwise
 from jax_cudnn_bn._ops.problem import Problem
 
 # What fits the shared memory of every supported card: at all, and with all channels in one block.
@@ -31,6 +31,9 @@ _MOST_WORKSPACE_BYTES = 20 << 20
 
 # With more inputs, the kernels' repeated products cost more than the trips that they save.
 _MOST_PAYING_INPUTS = 128
+# Without a gradient they save two trips of the result, whatever the widths.
+_LEAST_INFERRED_ELEMENTS = 1 << 22
+_INPUT_ACTIVATIONS = ("relu", "relu6")
 # A product that widens this much takes no longer to repeat than its result takes to write.
 _LEAST_REPEATED_WIDENING = 4
 _LEAST_REPEATED_BYTES = 24 << 20
@@ -51,6 +54,8 @@ class PointwiseKernels(cuda.CudaFamily):
             return f"its widths, {inputs} and {channels}, are not multiples of 8"
         if inputs > (most := MOST_ROW_BYTES // problem.dtype.itemsize):
             return f"it has more than {most} inputs"
+        if (first := _layer(problem).input_activation) and first.name not in _INPUT_ACTIVATIONS:
+            return f"the linear kernels do not apply {first.name} as they load"
         if problem.mask_shape is not None:
             return "the linear kernels take no mask"
         # The products round the cotangent to x's type, which must have its range.
@@ -68,10 +73,13 @@ class PointwiseKernels(cuda.CudaFamily):
         (inputs, channels), rows = _widths(problem), problem.rows
         if problem.settings.fuse == "always":
             return None
-        if inputs > _MOST_PAYING_INPUTS:
+        is_inference = problem.norm.frozen and stage == "normalise" and not problem.saved.is_wanted
+        # Every 128 channels repeat the norm on the load side.
+        if inputs > _MOST_PAYING_INPUTS and (_layer(problem).loads_norm or not is_inference):
             return f"the linear kernels are slower with more than {_MOST_PAYING_INPUTS} inputs"
         is_one = _fits_one_block(problem, planes=1, repeats_product=True)
         saved, least = (channels - inputs, 2**22) if is_one else (channels - 2 * inputs, 2**24)
+        saved, least = (channels, _LEAST_INFERRED_ELEMENTS) if is_inference else (saved, least)
         if saved <= 0:
             return f"it takes {inputs} channels to {channels}, which widens too little to pay"
         if isinstance(rows, int) and rows * saved < least:
@@ -120,9 +128,12 @@ class PointwiseKernels(cuda.CudaFamily):
         if stage == "gradient_sums":
             return self._gradient_sums(problem, arrays, primals)
         types = cuda.types_of(problem, cuda.outputs(problem, problem.saved.gate_axis is not None))
-        given = only(arrays, *primals, "residual")
+        given = only(arrays, "x", "weights", *INPUT_NORM) | only(arrays, *primals, "residual")
         aliases = {len(given) - 1: 0} if _overwrites_residual(problem) else None
-        return self._call(stage, problem, given, types, aliases=aliases)
+        if not (layer := _layer(problem)).loads_norm:
+            return self._call(stage, problem, given, types, aliases=aliases)
+        first = layer.input_activation.name if layer.input_activation else "none"
+        return self._call(stage, problem, given, types, 2, aliases=aliases, input_activation=first)
 
     def _gradient_sums(self, problem: Problem, arrays: Arrays, primals: tuple[str, ...]) -> Arrays:
         activation, has_residual = problem.norm.activation, problem.norm.has_residual

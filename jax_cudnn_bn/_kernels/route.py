@@ -168,6 +168,17 @@ def for_backward(stage: Stage, problem: Problem) -> Problem:
     return problem.with_saved(gate_axis=layout.choose_gate_axis(problem))
 
 
+def obstacle_to_gradient(problem: Problem) -> str | None:
+    """Why a frozen norm's source is on a kernel only while it is not differentiated."""
+    if not (problem.norm.frozen and problem.source) or problem.layer:
+        return None
+    alone, saving = (
+        _with_layers("normalise", problem.with_saved(is_wanted=is_wanted), Site(), False)
+        for is_wanted in (False, True)
+    )
+    return saving.reason if isinstance(saving, Apart) and not isinstance(alone, Apart) else None
+
+
 def _fuses_on_cudnn(stage: Stage, problem: Problem) -> bool:
     """It has bits of its own for a gate, which it makes from the residual."""
     if not is_pinned(problem) or stage != "forward":

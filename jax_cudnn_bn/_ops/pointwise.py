@@ -2,16 +2,19 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_cudnn_bn._ops.activations import Activation
 from jax_cudnn_bn._ops.layer import Axes, Layer, Shape, with_channels
 from jax_cudnn_bn._ops.operands import Arrays
 from jax_cudnn_bn._ops.problem import Problem
+
+INPUT_NORM = ("input_gain", "input_centre", "input_shift")
 
 
 def product(rows: jax.Array, weights: jax.Array, precision: lax.Precision) -> jax.Array:
@@ -35,9 +38,9 @@ class Pointwise(Layer):
     Attributes:
       dtype: that of the weights and their gradient. They are rounded to x's for the product.
       precision: that of the layer that it stands for.
+      loads_norm: whether x first becomes `input_activation(gain (x - centre) + shift)`.
     """
 
-    parameters = ("weights",)
     mixes_channels = True
     is_channels_last = True
     takes_groups = False
@@ -46,8 +49,25 @@ class Pointwise(Layer):
     channels: int
     dtype: np.dtype
     precision: lax.Precision = lax.Precision.DEFAULT
+    loads_norm: bool = False
+    input_activation: Activation | None = None
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return ("weights", *INPUT_NORM * self.loads_norm)
+
+    def without_first_norm(self) -> Self:
+        return dataclasses.replace(self, loads_norm=False, input_activation=None)
+
+    def loaded(self, problem: Problem, x: jax.Array, arrays: Arrays) -> jax.Array:
+        if not self.loads_norm:
+            return x
+        gain, centre, shift = (problem.spread(arrays[name]) for name in INPUT_NORM)
+        z = ((x.astype(gain.dtype) - centre) * gain + shift).astype(x.dtype)
+        return self.input_activation(z) if self.input_activation else z
 
     def __call__(self, problem: Problem, x: jax.Array, arrays: Arrays) -> jax.Array:
+        x = self.loaded(problem, x, arrays)
         (axis,), spatial = problem.norm.channel_axes, x.ndim - 2
         rows, weights = jnp.moveaxis(x, axis, -1), arrays["weights"].astype(x.dtype)
         # In a derivative of the statistics, x is wider than the layer's own.
@@ -68,4 +88,6 @@ class Pointwise(Layer):
         return with_channels(shape, channel_axes, self.channels)
 
     def parameter_type(self, name: str, problem: Problem) -> tuple[Axes, Any]:
+        if name in INPUT_NORM:
+            return [(self.inputs, None)], problem.stats_dtype
         return [(self.inputs, None), (self.channels, None)], self.dtype

@@ -26,7 +26,7 @@ from jax_cudnn_bn._ops.identity import Identity
 from jax_cudnn_bn._ops.layer import Layer
 from jax_cudnn_bn._ops.operands import OUTPUTS, STATS, Y_SUMS, Arrays, only, result_names, without
 from jax_cudnn_bn._ops.problem import Problem, in_precision_of
-from jax_cudnn_bn._primitives import offset, stages
+from jax_cudnn_bn._primitives import frozen, offset, stages
 from jax_cudnn_bn._primitives.stages import StagePrimitive
 from jax_cudnn_bn._primitives.tangents import by_pullback, for_reverse_mode
 from jax_cudnn_bn._running import collectives, steps
@@ -112,6 +112,19 @@ def _in_two_calls(
     return results | stages.inference(given, last.replace(source=None, layer=Identity()))
 
 
+def _after_first_norm(primitive: StagePrimitive, call: Call, arrays: Arrays) -> Arrays:
+    assert call.source
+    rest = call.replace(source=call.source.without_first_norm())
+    x = call.source.loaded(Problem.of(call, arrays), arrays["x"], arrays)
+    return primitive(without(arrays, *set(call.parameters) - set(rest.parameters)) | {"x": x}, rest)
+
+
+def _in_plain_jax(call: Call, arrays: Arrays) -> Arrays:
+    assert call.source
+    z = call.source(Problem.of(call, arrays), arrays["x"], arrays)
+    return frozen.formula(without(arrays, *call.parameters) | {"x": z}, call.replace(source=None))
+
+
 def _stats_tangents(arrays: Arrays, tangents: Arrays, call: Call) -> Arrays:
     """Kept out of the `custom_vjp`, so that JAX's own rules decide how replicas' cotangents add."""
     has_own_mean, call = call.saved.has_own_mean, call.bare(arrays["x"].dtype)
@@ -181,7 +194,11 @@ def _jvp_by_kernels(
 ) -> tuple[Arrays, Arrays]:
     if call.layer and (parts := call.layer.without_last_norm(arrays["x"].dtype)):
         return _jvp_of(functools.partial(_in_two_calls, primitive, call, *parts), arrays, tangents)
-    call = route.for_backward(primitive.stage, Problem.of(call, arrays)).call
+    if call.source and call.source.without_first_norm() != call.source:
+        return _jvp_of(functools.partial(_after_first_norm, primitive, call), arrays, tangents)
+    if route.obstacle_to_gradient(problem := Problem.of(call, arrays)):
+        return _jvp_of(functools.partial(_in_plain_jax, call), arrays, tangents)
+    call = route.for_backward(primitive.stage, problem).call
     results = stages.bind(primitive.stage, call, arrays)
     found = _output_tangents(primitive, call, arrays, results, without(tangents, "factor"))
     if "factor" in tangents:  # Rare, since a branch is mostly scaled by a random mask.

@@ -40,7 +40,8 @@ def with_gradient(
     Args:
       sharding: x's. A type does not say what its mesh's Auto axes split, so the batch is assumed.
     """
-    problem = route.for_backward(first, problem)
+    has_backward = first != "moments" and not route.obstacle_to_gradient(problem)
+    problem = route.for_backward(first, problem) if has_backward else problem
     if isinstance(sharding, NamedSharding):
         mesh = sharding.mesh.abstract_mesh
         auto = Replicas(mesh.auto_axes).on(mesh)
@@ -57,6 +58,6 @@ def with_gradient(
     steps, layers = route.unfolded(first, problem, site)
     yield from layers
     yield from steps
-    if first != "moments":
+    if has_backward:
         second: Stage = "backward" if first == "forward" else "gradient_sums"
         yield from route.unfolded(second, problem, site)[0]

@@ -1,5 +1,6 @@
 """The primitive for a linear layer with its norm, on its kernels, against float64."""
 
+import dataclasses
 import functools
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 
 from jax_cudnn_bn._ops import operands
 from jax_cudnn_bn._ops.call import Call
-from jax_cudnn_bn._ops.pointwise import Pointwise
+from jax_cudnn_bn._ops.pointwise import INPUT_NORM, Pointwise
 from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._primitives.stages import inference, training
 from jax_cudnn_bn.config import Settings
@@ -162,13 +163,17 @@ def test_float32_beside_bfloat16(inputs, epilogue, mode):
 @pytest.mark.parametrize(
     ("shape", "limits", "mechanisms"),
     [
-        ((1500, 16, 32), {"multiprocessors": 1, "shared_bytes": 16 << 10}, {"ring"}),
+        ((3000, 16, 32), {"multiprocessors": 1, "shared_bytes": 60 << 10}, {"ring", "queue"}),
         (
             (300, 64, 256),
             {"multiprocessors": 1, "shared_bytes": 80 << 10},
             {"stages=2", "many_strips"},
         ),
-        ((200, 256, 264), {"multiprocessors": 2, "shared_bytes": 99 << 10}, {"slices", "ring"}),
+        (
+            (200, 256, 264),
+            {"multiprocessors": 2, "shared_bytes": 99 << 10},
+            {"slices", "ring", "sheets"},
+        ),
     ],
 )
 def test_each_way_of_dividing_the_work(shape, limits, mechanisms):
@@ -194,6 +199,25 @@ def test_hard_inputs_are_within_twice_the_error_of_the_layers_apart(kind, epilog
     apart = errors(call.with_settings(implementation="xla"), arrays, {})
     for name, error in errors(call, arrays, launches).items():
         assert error <= max(2 * apart[name], 1e-5), name
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize(("inputs", "first"), [(24, None), (72, "relu"), (128, "relu6")])
+def test_a_frozen_norm_on_the_load_side(inputs, first, dtype):
+    rows, rng = 40_067 if harness.has_gpu() else 150, np.random.default_rng(1)
+    call, arrays, _ = frozen(*draw(rows, inputs, 136, dtype, activation="relu", cotangents=1))
+    gain, centre, shift = np.float32(rng.normal([[0], [50], [1]], 2, (3, inputs)))
+    x = rng.normal(centre, 2, (rows, inputs)).astype(dtype)
+    activation = norm_of((1,), dtype, first, False, 0, "").activation
+    layer = dataclasses.replace(call.source, loads_norm=True, input_activation=activation)
+    given = operands.without(arrays, "dy") | {"x": x}
+    given |= zip(INPUT_NORM, (gain, centre, shift), strict=True)
+    outcome = harness.run(lambda given: inference(given, call.replace(source=layer)), given)
+    assert outcome.launches == {"cuda_linear_normalise": 1}
+    h = (x.astype(np.float64) - centre) * gain + shift
+    wanted = exact(call, arrays | {"x": h.clip(0 if first else None, {"relu6": 6}.get(first))})["y"]
+    rounding = float(jnp.finfo("float16" if dtype == "float32" else dtype).eps)
+    assert distance(outcome.result["y"], wanted) < rounding * np.linalg.norm(wanted)
 
 
 def test_constant_rows_give_the_bias_and_no_variance():

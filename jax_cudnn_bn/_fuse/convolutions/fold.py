@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import Var
 
 from jax_cudnn_bn._fuse import matching, nvidia
-from jax_cudnn_bn._fuse.convolutions import folded, pointwise, products, stem
+from jax_cudnn_bn._fuse.convolutions import folded, padding, pointwise, products, stem
 from jax_cudnn_bn._fuse.graph import Atom, Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.patterns import activation, max_pool
@@ -24,8 +24,9 @@ from jax_cudnn_bn._ops.operands import Arrays
 from jax_cudnn_bn._ops.problem import Problem
 
 _LEAST_BYTES = 4 << 20
-# A convolution with an epilogue takes the host longer to launch.
+# A convolution with an epilogue takes the host longer to launch, which either size hides.
 _LEAST_EPILOGUE_BYTES = 16 << 20
+_LEAST_EPILOGUE_PRODUCTS = 5 << 30
 _NO_LAYER = "no convolution or dense layer feeds it alone"
 
 
@@ -59,12 +60,19 @@ def absorb(context: Context, unit: Unit) -> str | None:
     is_last = not pool and (
         problem.norm.activation is None or problem.norm.activation.name == "relu"
     )
-    is_large = not isinstance(size, int) or size * problem.dtype.itemsize >= _LEAST_EPILOGUE_BYTES
-    if faster := None if is_last and is_large else pointwise.form(context, node):
+    depth = type_of(weights).size // type_of(weights).shape[weight_axis]
+    wants_epilogue = is_last and (
+        not isinstance(size * depth, int)
+        or size * problem.dtype.itemsize >= _LEAST_EPILOGUE_BYTES
+        or size * depth >= _LEAST_EPILOGUE_PRODUCTS
+    )
+    if faster := padding.for_inference(context, node):
+        unit.notes.append("on NVIDIA GPUs, inference pads the convolution before it evenly")
+    elif faster := None if wants_epilogue else pointwise.form(context, node):
         unit.notes.append(pointwise.NOTE)
     product = functools.partial(folded.rounding_weights, faster or nvidia.Operation.of(node), side)
     windows = pool.windows if pool else None
-    both = folded.Folded(problem, product, path, weight_axis, windows, is_last and is_large)
+    both = folded.Folded(problem, product, path, weight_axis, windows, wants_epilogue)
     unit.run = _run(both, node, side)
     source, arranged = matching.unrounded(context.graph, weights)
     wide = Operand((source,), lambda stored: arranged(stored).astype(problem.stats_dtype))

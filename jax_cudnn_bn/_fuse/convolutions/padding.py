@@ -1,10 +1,13 @@
 """A convolution that reads y is spared the padded copies that would be made for it."""
 
+import functools
 from numbers import Integral
+from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import primitives
 
 from jax_cudnn_bn._fuse import matching, nvidia
@@ -12,6 +15,9 @@ from jax_cudnn_bn._fuse.graph import Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.nvidia import Form, Operation
 from jax_cudnn_bn._fuse.unit import Unit
+
+# In a smaller image, the results that are dropped cost as much as the copy.
+_LEAST_INFERRED_BYTES = 32 << 20
 
 
 def merge_explicit(context: Context, unit: Unit) -> None:
@@ -41,28 +47,39 @@ def merge_explicit(context: Context, unit: Unit) -> None:
 
 
 def spare_copies(context: Context, unit: Unit) -> None:
-    # It multiplies more values by zero, which would not hide a NaN. Without a residual or a
-    # branch, a NaN fills its whole channel anyway.
     problem, y = unit.problem, matching.after(context.graph, unit).end
     merged = next((node for node in unit.beside if _is_plain(node)), None)
     node = merged or context.graph.only_reader(y)
-    if problem.norm.frozen or problem.norm.has_residual or problem.branch_shape or problem.layer:
+    if node is None or not context.is_free(node) or node.eqn.invars[0] is not y or problem.layer:
         return
-    if (
-        node is None
-        or not _is_plain(node)
-        or node.eqn.invars[0] is not y
-        or not context.is_free(node)
-    ):
-        return
-    # It saves one copy of x, or two, for two copies of the result.
-    sizes = type_of(y).size, type_of(node.result).size
-    pays = all(isinstance(size, int) for size in sizes) and 0 < 3 * sizes[1] <= sizes[0]
-    is_copied = any(low < high for low, high in node.eqn.params["padding"])
-    if pays and is_copied and not context.scope.xla_fuses_convolutions:
+    # Its gradient multiplies more values by zero, which would not hide a NaN. In training, without
+    # a residual or a branch, a NaN fills its whole channel anyway.
+    if problem.norm.frozen:
+        form = for_inference(context, node) if problem.source else None
+    else:
+        is_exact = not (problem.norm.has_residual or problem.branch_shape)
+        form = Form.of(node, evenly_padded) if is_exact and _pays(context, node) else None
+    if form:
         unit.problem = problem.with_surroundings(reader="memory")
-        nvidia.rewrite(unit, Form.of(node, evenly_padded))
+        nvidia.rewrite(unit, form)
         unit.notes.append("on NVIDIA GPUs, the convolution after it is padded evenly")
+
+
+def for_inference(context: Context, node: Node) -> Form | None:
+    """One that leaves the convolution as it is if it is differentiated."""
+    x = node.eqn.invars[0]
+    is_wanted = context.allows("padding") and _pays(context, node)
+    is_large = is_wanted and context.scope.is_large(x, type_of(x).dtype, _LEAST_INFERRED_BYTES)
+    return Form.of(node, _evenly_padded_alone) if is_large else None
+
+
+def _pays(context: Context, node: Node) -> bool:
+    """It saves one copy of x, or two, for two copies of the result."""
+    if not _is_plain(node) or context.scope.xla_fuses_convolutions:
+        return False
+    sizes = type_of(node.eqn.invars[0]).size, type_of(node.result).size
+    shrinks = all(isinstance(size, int) for size in sizes) and 0 < 3 * sizes[1] <= sizes[0]
+    return shrinks and any(low < high for low, high in node.eqn.params["padding"])
 
 
 def evenly_padded(convolution: Operation, x: jax.Array, weights: jax.Array) -> jax.Array:
@@ -82,6 +99,17 @@ def evenly_padded(convolution: Operation, x: jax.Array, weights: jax.Array) -> j
     for axis, start in zip(params["dimension_numbers"].out_spec[2:], extra, strict=True):
         result = lax.slice_in_dim(result, start, start + shape[axis], axis=axis)
     return result
+
+
+_evenly_padded_alone = jax.custom_jvp(evenly_padded, nondiff_argnums=(0,))
+
+
+@functools.partial(_evenly_padded_alone.defjvp, symbolic_zeros=True)
+def _as_written_jvp(convolution: Operation, operands: Any, tangents: Any) -> Any:
+    (x, weights), (dx, dweights) = operands, tangents
+    pairs = (dx, weights), (x, dweights)
+    moving = (pair for pair in pairs if not any(isinstance(a, SymbolicZero) for a in pair))
+    return convolution(x, weights), functools.reduce(lax.add, (convolution(*p) for p in moving))
 
 
 def _is_plain(node: Node) -> bool:

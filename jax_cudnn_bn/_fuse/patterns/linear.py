@@ -3,15 +3,22 @@
 A frozen norm is then applied in float32 as the kernel stores, where folding would cost accuracy.
 """
 
+import jax.numpy as jnp
+
 from jax_cudnn_bn._fuse import deciding, matching
 from jax_cudnn_bn._fuse.convolutions import matrix
 from jax_cudnn_bn._fuse.graph import type_of, variables
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.patterns import readers
-from jax_cudnn_bn._fuse.unit import Operand, Unit, unit_at
+from jax_cudnn_bn._fuse.unit import Unit, unit_at
 from jax_cudnn_bn._fuse.views import Path
+from jax_cudnn_bn._kernels import route
 from jax_cudnn_bn._ops.layer import with_channels
 from jax_cudnn_bn._ops.pointwise import Pointwise
+
+_LEAST_UNFOLDED_ELEMENTS = 1 << 24
+# With more, the gradient takes a second pass, and cuBLAS is faster forward.
+_MOST_UNFOLDED_INPUTS = 64
 
 
 def absorb(context: Context, unit: Unit) -> None:
@@ -47,6 +54,21 @@ def absorb(context: Context, unit: Unit) -> None:
     unit.head = None
     unit.taken += [node, *path.nodes]
     unit.take_source(problem, "linear")
+    if reason := route.obstacle_to_gradient(deciding.own(unit, problem)):
+        unit.notes.append(f"in a gradient, XLA runs it and the layer before it: {reason}")
+
+
+def in_place_of_folding(context: Context, unit: Unit) -> Unit | None:
+    """A residual block's last layer is as fast either way, but its gradient is faster merged."""
+    size, problem = context.scope.size_of(unit.y), unit.problem
+    is_large = isinstance(size, int) and size >= _LEAST_UNFOLDED_ELEMENTS
+    if not (is_large and unit.norm.has_residual and problem.dtype == jnp.bfloat16):
+        return None
+    absorb(context, merged := unit.copy())
+    layer = merged.problem.source
+    is_narrow = isinstance(layer, Pointwise) and layer.inputs <= _MOST_UNFOLDED_INPUTS
+    pays = is_narrow and not route.obstacle_to_gradient(deciding.own(merged, merged.problem))
+    return merged if pays else None
 
 
 def _fused_by_xla(context: Context, unit: Unit) -> str | None:
@@ -55,7 +77,9 @@ def _fused_by_xla(context: Context, unit: Unit) -> str | None:
     is_stored = unit.norm.copy_dtype is not None or graph.is_output(y)
     if not (is_stored or readers.reaches_memory(context, y)):
         return "XLA fuses the norm with what follows"
-    for residual in variables(unit.operands.get("residual", Operand(())).sources):
+    # A shortcut in the layer's own type costs a kernel less to store than it saves.
+    wide = unit.operands.get("residual") if unit.problem.has_mixed_types else None
+    for residual in variables(wide.sources if wide else ()):
         source = matching.private_source(graph, Path.at(residual))
         if source and (other := unit_at(source[1])) and other.is_left_to_xla:
             return "XLA applies the norm and its residual's in one pass"

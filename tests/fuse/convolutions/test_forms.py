@@ -14,7 +14,12 @@ from jax_cudnn_bn._fuse.convolutions.stem import by_space_to_depth
 from jax_cudnn_bn._fuse.convolutions.upsampling import by_depth_to_space
 from jax_cudnn_bn._fuse.nvidia import Operation
 from tests.support import harness
-from tests.support.comparison import BF16, compare, compare_fused, with_gradients
+from tests.support.comparison import (
+    BF16,
+    compare,
+    compare_fused,
+    with_gradients,
+)
 from tests.support.gpu_compiler import CONVOLUTION_FUSION, Program
 from tests.support.layer_cases import normal
 
@@ -109,6 +114,27 @@ def test_y_is_not_copied_for_a_convolution_that_pads_unevenly(monkeypatch):
     assert padded not in compiled().text and compiled().launches == harness.FUSED
     monkeypatch.setenv("XLA_FLAGS", f"--{CONVOLUTION_FUSION}")
     assert "padded evenly" not in str(bn.fuse(downsample).report(x, weights).calls[0])
+
+
+@pytest.mark.extension
+@pytest.mark.usefixtures("any_layer_pays")
+@pytest.mark.parametrize("disable", [(), ("fold",)], ids=["folded", "merged"])
+def test_nor_is_it_in_inference_whose_gradient_stays_as_it_is(disable):
+    def frozen(z):
+        return silu(bn.batch_norm_inference(z, *[normal(2, 16) ** 2 + 0.5] * 4))
+
+    def block(x, weights):
+        h, layouts = frozen(x @ weights[0, 0]), ("NHWC", "HWIO", "NHWC")
+        return frozen(lax.conv_general_dilated(h, weights, (2, 2), "SAME", None, None, layouts))
+
+    args = normal(0, (4, 16, 16, 16), BF16), normal(1, (3, 3, 16, 16), BF16) / 8
+    fused = bn.fuse(block, disable=disable)
+    for transform in jax.jit, with_gradients:
+        compare(transform(fused), transform(block), *args)
+    padded = "[4,17,17,16]"
+    assert padded in Program(bn.fuse(block, disable=(*disable, "padding")), *args).text
+    assert padded not in Program(fused, *args).text
+    assert padded in Program(with_gradients(fused), *args).text
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """A frozen norm that cannot be folded is applied as the merged layer's kernel stores."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,8 @@ import pytest
 from jax.experimental import checkify
 
 import jax_cudnn_bn as bn
-from tests.support import harness, schemes
+from jax_cudnn_bn._kernels import pointwise
+from tests.support import emulator, harness, schemes
 from tests.support.comparison import (
     BF16,
     assert_as_accurate,
@@ -121,10 +124,10 @@ def test_what_plain_jax_allowed_needs_no_setting():
     assert compare(exported.call, with_gradients(unit), X, PARAMETERS).launches == {}
 
 
-def large(rows=100_000, inputs=64, channels=256):
+def large(rows=100_000, inputs=64, channels=256, dtype="float16"):
     vectors = dict.fromkeys(VECTORS, jax.ShapeDtypeStruct((channels,), "float32"))
     weights = jax.ShapeDtypeStruct((inputs, channels), "float32")
-    return jax.ShapeDtypeStruct((rows, inputs), "float16"), vectors | {"weights": weights}
+    return jax.ShapeDtypeStruct((rows, inputs), dtype), vectors | {"weights": weights}
 
 
 def followed_by(tail):
@@ -135,20 +138,110 @@ def followed_by(tail):
     return function
 
 
+def with_float32_shortcut(x, parameters):
+    products = (x @ parameters["weights"].astype(x.dtype) for _ in range(2))
+    return nn.relu(jnp.add(*(norm(z.astype("float32"), parameters) for z in products)))
+
+
 @pytest.mark.parametrize(
     ("function", "args", "reason"),
     [
         (unit, large(rows=10_000), "too few to pay"),
-        (unit, large(inputs=256, channels=1024), "slower with more than 128 inputs"),
+        (unit, large(inputs=512, channels=1024), "more than 256 inputs"),
         (followed_by(lambda y, z, _: jnp.tanh(y + z)), large(), "XLA fuses the norm with"),
         (followed_by(lambda y, *_: nn.relu(y).sum(0)), large(), "XLA fuses the norm with"),
-        (followed_by(lambda y, z, p: nn.relu(y + norm(z, p))), large(), "in one pass"),
+        (with_float32_shortcut, large(dtype=BF16), "in one pass"),
     ],
 )
 def test_where_it_would_not_pay_the_code_stays_and_the_report_says_why(function, args, reason):
     call = bn.fuse(function).report(*args).calls[-1]
     assert call.before == () and reason in call.notes[0]
     assert not harness.launches(harness.lowered_for_cuda(bn.fuse(function), *args))
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize("widths", [(256, 1024), (256, 64)])
+def test_some_layers_pay_only_without_a_gradient(widths):
+    args, fused = large(100_000, *widths), bn.fuse(unit)
+    (call,) = bn.report(fused, *args, platform="cuda").calls
+    assert call.passes == (("normalise", "cuda"),) and "in a gradient, XLA" in call.notes[0]
+    assert harness.launches(harness.lowered_for_cuda(fused, *args)) == {"cuda_linear_normalise": 1}
+    assert not harness.launches(harness.lowered_for_cuda(with_gradients(fused), *args))
+
+
+@pytest.fixture
+def only_inference_pays(monkeypatch, all_backends):
+    monkeypatch.setattr(pointwise, "_LEAST_INFERRED_ELEMENTS", 1)
+    (call,) = bn.report(bn.fuse(unit), jnp.asarray(X), PARAMETERS, platform="cuda").calls
+    assert call.passes == (("normalise", "cuda"),)
+    with emulator.limits(shared_bytes=99 << 10):
+        yield
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_such_a_layer_under_other_transformations(only_inference_pays, name):
+    compare_fused(unit, X, PARAMETERS, transform=TRANSFORMATIONS[name])
+
+
+@pytest.mark.parametrize("scheme", [s for s in schemes.ALL if "shared" not in s])
+def test_such_a_layer_in_every_scheme(only_inference_pays, host_kernels, scheme):
+    x = normal(0, (8, 40, 16), BF16)
+    unfused, exact = (schemes.run(scheme, unit, x, PARAMETERS).result for x in (x, widened(x)))
+    assert_as_accurate(schemes.run(scheme, unit, x, PARAMETERS, bn.fuse).result, unfused, exact)
+
+
+def unfolded(function):
+    return bn.fuse(function, disable=("fold",))
+
+
+def bottleneck(x, parameters, axis_name=None, activation=nn.relu):
+    first = {name: parameters[name][: x.shape[-1]] for name in VECTORS}
+    return unit(activation(norm(x, first)), parameters)
+
+
+@small_layers
+@pytest.mark.parametrize("scheme", [s for s in schemes.ALL if "shared" not in s])
+def test_the_layer_applies_a_frozen_norm_as_it_loads(host_kernels, scheme):
+    x = normal(0, (8, 40, 16), BF16)
+    first, _ = unfolded(bottleneck).report(x, PARAMETERS).calls
+    assert first.absorbed == ("relu", "next layer") and first.runs_on_kernels
+    unfused, exact = (schemes.run(scheme, bottleneck, x, PARAMETERS) for x in (x, widened(x)))
+    outcome = schemes.run(scheme, bottleneck, x, PARAMETERS, unfolded)
+    assert_as_accurate(outcome.result, unfused.result, exact.result)
+
+
+@small_layers
+@pytest.mark.parametrize("name", ["plain", *TRANSFORMATIONS])
+def test_a_loaded_norm_under_other_transformations(name):
+    transform = TRANSFORMATIONS.get(name, lambda function: function)
+    outcome = compare(transform(unfolded(bottleneck)), transform(bottleneck), X, PARAMETERS)
+    assert name != "plain" or outcome.launches == {"cuda_linear_normalise": 1}
+
+
+@pytest.mark.extension
+@pytest.mark.parametrize(
+    ("activation", "inputs", "note"),
+    [(nn.relu, 64, "in a gradient"), (nn.silu, 64, "not apply silu"), (nn.relu, 256, "128 inputs")],
+)
+def test_where_it_loads_a_norm_nothing_else_passes_over_x(activation, inputs, note):
+    function = bn.fuse(functools.partial(bottleneck, activation=activation))
+    x, parameters = large(inputs=inputs)
+    assert note in bn.report(function, x, parameters, platform="cuda").calls[0].notes[0]
+    passes = Program(function, x, parameters).others(x.size)
+    assert passes == ({} if note == "in a gradient" else {"fusion": 1})
+
+
+@pytest.mark.parametrize(("inputs", "way"), [(64, "linear"), (128, "fold")])
+def test_a_narrow_residual_block_is_merged_where_it_could_fold(inputs, way):
+    def block(x, parameters, residual):
+        h = nn.relu(norm(x, {name: parameters[name][:inputs] for name in VECTORS}))
+        return nn.relu(norm(h @ parameters["weights"].astype(BF16), parameters) + residual)
+
+    x, parameters = large(inputs=inputs, dtype=BF16)
+    report = bn.report(
+        bn.fuse(block), x, parameters, x.update(shape=(len(x), 256)), platform="cuda"
+    )
+    assert report.calls[-1].before == (way,)
 
 
 @pytest.mark.extension

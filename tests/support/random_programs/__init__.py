@@ -121,7 +121,8 @@ class Program:
                 jnp.zeros_like(y) + np.random.default_rng(i).normal(size=y.shape).astype(y.dtype)
                 for i, y in enumerate(results)
             ]
-            return results, pullback(cotangents)
+            # Frozen norms take other ways where nothing is differentiated.
+            return results + self.function(wrap, dtype)(x, parameters), pullback(cotangents)
 
         with self._context(), self._compiler():
             lowered = jax.jit(with_gradients).lower(*self._arguments(self.x))

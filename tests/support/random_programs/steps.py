@@ -536,6 +536,14 @@ PROJECTIONS = [
 ]
 
 
+_BETWEEN_FROZEN = [
+    *LAYERS[:6],
+    *LAYERS[13:15],
+    *LAYERS[-2:],
+    lambda s: s.to(_convolved(s, _doubled(s.h), 3, 2)),
+]
+
+
 def _start_block(s):
     return dataclasses.replace(s, h=(s.h + 0.5 * s.p["data"]).astype(s.dtype), skip=s.h)
 
@@ -591,7 +599,7 @@ def block(rng):
         for norm in rng.choices(
             [_frozen, _frozen, _stock(_frozen_by_hand), _by_other_moments], k=3
         ):
-            steps += [rng.choice(LAYERS[:6] + LAYERS[13:15]), *maybe(0.3, BIASES), norm]
+            steps += [rng.choice(_BETWEEN_FROZEN), *maybe(0.3, BIASES), norm]
             steps += [step for steps in maybe(0.4, ADDS) for step in steps]
             steps += maybe(0.8, ACTIVATIONS[:16])
         return [*steps, *maybe(0.3, READERS)]
