@@ -11,7 +11,7 @@ from jax import lax
 
 from jax_cudnn_bn._fuse import draft
 from jax_cudnn_bn._fuse.graph import Node
-from jax_cudnn_bn._fuse.unit import Unit
+from jax_cudnn_bn._fuse.unit import Operand, Unit
 
 # The rewrites of this kind that a report lists before a norm.
 NAMES = ("stem", "excitation")
@@ -72,9 +72,13 @@ def from_channels_last(array: jax.Array, spec: Sequence[int]) -> jax.Array:
     return lax.transpose(array, [layout[role] for role in np.argsort(spec)])
 
 
-def rewrite(unit: Unit, form: Form) -> None:
+def rewrite(unit: Unit, form: Form, first: Operand | None = None) -> None:
+    """The form may take another `first` operand, made from one source."""
     eqn = form.node.eqn
-    unit.beside.append(
-        draft.definition(eqn, eqn.invars, eqn.outvars, lambda *given: [form(*given)])
-    )
+    sources, make = first or Operand((eqn.invars[0],))
+
+    def compute(source: jax.Array, *others: jax.Array) -> list[jax.Array]:
+        return [form(make(source), *others)]
+
+    unit.beside.append(draft.definition(eqn, [*sources, *eqn.invars[1:]], eqn.outvars, compute))
     unit.taken.append(form.node)

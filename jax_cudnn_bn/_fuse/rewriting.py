@@ -17,6 +17,7 @@ from jax_cudnn_bn._fuse.convolutions import (
     excitation,
     fold,
     padding,
+    phases,
     pointwise,
     rounding,
     stem,
@@ -213,6 +214,8 @@ def _match(context: Context) -> dict[Node, Unit]:
     projections.absorb(units.values())
     shared.leave_moments_to_producers(list(units.values()))
     pointwise.absorb(context, units)
+    if context.allows("upsampling"):
+        phases.absorb(context, units)
     context.owners |= {node: unit for unit in units.values() for node in unit.taken}
     for unit in units.values():
         _apply(_LAST, context, unit)

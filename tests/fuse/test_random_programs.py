@@ -54,11 +54,12 @@ def test_the_programs_meet_every_pattern(monkeypatch):
         "readers",
         "stock",
     }
-    unmet |= {"shared max pool", "instance norm"}
+    unmet |= {"shared max pool", "instance norm", "doubling"}
     phrases = {
         "padding": "padded evenly",
         "explicit pad": "has moved into the next convolution",
         "upsampling": "transposed convolution after it is a product",
+        "doubling": "runs on the small one",
         "product": "1×1 convolution near it is a product",
         "concatenation": "concatenation before it",
         "placement": "with the concatenation that follows",

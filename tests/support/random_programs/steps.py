@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 
 import jax_cudnn_bn as bn
-from tests.support import group_norms
+from tests.support import doublings, group_norms
 from tests.support.stock_norms import ALTERED, OTHER_NORMS, STANDARD
 
 CHANNELS = 8
@@ -264,6 +264,22 @@ EXTREMES = [
 def _upsampled(s):
     return s.to(s.skip, _convolved(s, s.h, 2, 1, [(1, 1)] * 2, lhs_dilation=(2, 2)))
 
+
+def _doubled_then_convolved(s, double=doublings.NEAREST["repeat"], side=3, shares=False, **options):
+    large = double(s.h)
+    return s.to(s.skip, _convolved(s, large, side, **options), *[large] * shares)
+
+
+_AFTER_DOUBLINGS = [
+    *(functools.partial(_doubled_then_convolved, double=f) for f in doublings.NEAREST.values()),
+    # Near misses.
+    *(functools.partial(_doubled_then_convolved, double=f) for f in doublings.OTHERS.values()),
+    functools.partial(_doubled_then_convolved, shares=True),
+    functools.partial(_doubled_then_convolved, side=2),
+    functools.partial(_doubled_then_convolved, stride=2),
+    functools.partial(_doubled_then_convolved, padding=[(2, 0), (1, 1)]),
+    functools.partial(_doubled_then_convolved, feature_group_count=2),
+]
 
 PLACES = [
     lambda s: s.to(s.skip, jnp.concatenate([s.skip.astype(s.h.dtype), s.h], -1)),
@@ -595,6 +611,8 @@ def block(rng):
             steps += [step for steps in maybe(0.4, ADDS) for step in steps]
             steps += maybe(0.8, ACTIVATIONS[:16])
         return [*steps, *maybe(0.3, READERS)]
+    if rng.random() < 0.12:  # A decoder's step up.
+        return [_start_block, *_norm_with_activation(rng), rng.choice(_AFTER_DOUBLINGS)]
     if rng.random() < 0.2:  # A group or instance norm, as in a diffusion model.
         before = [*maybe(0.4, LAYERS + DEPTHWISE), *maybe(0.1, ACTIVATIONS), *maybe(0.6, BIASES)]
         before += maybe(0.5, [lambda s: s.to(s.h + _embedding(s, 2))])
