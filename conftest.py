@@ -17,6 +17,8 @@ import jax
 import pytest
 
 import jax_cudnn_bn as bn
+from jax_cudnn_bn._fuse.convolutions import stem
+from jax_cudnn_bn._fuse.patterns import alone
 from jax_cudnn_bn._kernels import extension
 from tests.support import cpu_compiler, emulator, harness, mock_cudnn
 
@@ -110,6 +112,14 @@ def all_backends():
     """Lets `auto` choose among all three backends."""
     with _stand_in("cuda"), _stand_in("cudnn"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def small_norms_and_stems_pay(request, monkeypatch):
+    """Most tests are of small stems and of small norms alone, which `fuse` would leave to XLA."""
+    if not request.node.get_closest_marker("default_sizes"):
+        monkeypatch.setattr(alone, "objection", lambda *_: None)
+        monkeypatch.setattr(stem, "LEAST_PIXELS", 0)
 
 
 @pytest.fixture

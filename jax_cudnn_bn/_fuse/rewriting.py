@@ -30,6 +30,7 @@ from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.patterns import (
     activation,
     add,
+    alone,
     bias,
     branch,
     casts,
@@ -197,7 +198,7 @@ def _match(context: Context) -> dict[Node, Unit]:
             continue
         if not unit.is_left_to_xla:
             _apply((*_OUTPUT_CAST, *_BY_READERS), context, unit)
-            if reason := deciding.objection(context.scope, unit):
+            if reason := deciding.objection(context.scope, unit) or alone.objection(context, unit):
                 units[node] = dataclasses.replace(
                     found[node].copy(), is_declined=True, reason=reason
                 )

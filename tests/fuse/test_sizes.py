@@ -4,6 +4,7 @@ import functools
 import re
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import pytest
 
@@ -66,3 +67,37 @@ def test_a_layer_is_merged_only_if_each_shard_is_large_enough(host_kernels, kind
         weights = jax.ShapeDtypeStruct((32, 192), BF16, sharding=jax.P())
         text = jax.jit(function).lower(x, weights).compile().as_text()
     assert ("cuda_linear_moments" in harness.launches(text)) == is_merged
+
+
+def linen_report(shape, *layers):
+    model, x = nn.Sequential(layers), jax.ShapeDtypeStruct(shape, "float32")
+    variables = jax.eval_shape(model.init, jax.random.key(0), x)
+    apply = bn.fuse(functools.partial(model.apply, mutable="batch_stats"))
+    (call,) = bn.report(apply, variables, x, platform="cuda").calls
+    return call
+
+
+@pytest.mark.default_sizes
+@pytest.mark.filterwarnings("ignore:fuse left every")
+@pytest.mark.parametrize(
+    ("shape", "axis", "after", "reason"),
+    [
+        ((64, 9, 9, 16), -1, nn.relu, "too small"),
+        ((64, 32, 32, 16), -1, nn.relu, None),
+        ((64, 16), -1, nn.Sequential([nn.relu, nn.Dense(4)]), None),
+        ((12, 48, 4001), 1, nn.relu, "too small"),
+        ((24, 48, 4001), 1, nn.relu, None),
+        ((24, 48, 4001), 1, nn.tanh, "channels first"),
+    ],
+)
+def test_a_norm_alone_runs_as_written_where_a_kernel_would_lose(shape, axis, after, reason):
+    call = linen_report(shape, nn.BatchNorm(False, axis), after)
+    assert bool(call.passes) == (reason is None)
+    assert reason is None or reason in call.reason
+
+
+@pytest.mark.default_sizes
+@pytest.mark.parametrize(("batch", "is_taken"), [(2, False), (64, True)])
+def test_a_small_stem_stays_with_cudnn(batch, is_taken):
+    call = linen_report((batch, 14, 14, 3), nn.Conv(64, (3, 3), 2), nn.BatchNorm(False), nn.relu)
+    assert ("stem" in call.before) == is_taken

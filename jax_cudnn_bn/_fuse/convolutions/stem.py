@@ -30,11 +30,16 @@ _FULL_CHANNELS = 256
 _MOST_NEIGHBOURS = 4
 # Of the result's size. Beyond that, the rearranged image shows in a model's peak memory.
 _MOST_KEPT_SHARE = 1 / 8
+# With fewer, the gradient's kernel has work for only a few blocks.
+LEAST_PIXELS = 2048
 
 
 def absorb(context: Context, unit: Unit) -> None:
     found = matching.layer_before(context.graph, unit.head)
     if not found or not _is_stem(node := found[1]) or not context.is_free(node):
+        return
+    if _is_small(context, node):
+        unit.notes.append("the convolution before it stays: it is too small for a kernel to pay")
         return
     convolution = windows.read(context.graph, node)
     axis, carrier = node.eqn.params["dimension_numbers"].out_spec[1], convolution.alone(context)
@@ -53,6 +58,13 @@ def absorb(context: Context, unit: Unit) -> None:
         unit.notes.append(f"the convolution before it stays: {reason}")
         return
     unit.before.insert(0, "stem")
+
+
+def _is_small(context: Context, node: Node) -> bool:
+    scope, axis = context.scope, node.eqn.params["dimension_numbers"].out_spec[1]
+    pixels = scope.size_of(node.result) // type_of(node.result).shape[axis]
+    is_forced = scope.ignores_sizes or scope.settings.implementation != "auto"
+    return isinstance(pixels, int) and pixels < LEAST_PIXELS and not is_forced
 
 
 def _form(context: Context, unit: Unit, path: Path, node: Node) -> Form | None:

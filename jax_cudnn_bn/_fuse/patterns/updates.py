@@ -26,7 +26,7 @@ _LEAST_STATISTICS = 4
 def merge(context: Context, units: Iterable[Unit]) -> None:
     alike: dict[Any, list[tuple[Unit, Var]]] = collections.defaultdict(list)
     for unit in units:
-        for value, result in unit.results.items():
+        for value, result in () if unit.is_declined else unit.results.items():
             if result.name in ("mean", "var") and _is_blended(context, value):
                 alike[unit.problem.stats_shape, unit.problem.stats_dtype].append((unit, value))
     for like, statistics in alike.items():

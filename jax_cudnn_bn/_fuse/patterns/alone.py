@@ -1,0 +1,34 @@
+"""Another library's norm with no layer beside it keeps its own code, unless it is large.
+
+A kernel takes several microseconds whatever it moves, while XLA's passes over a tensor that stays
+in the cache take about one each. With channels first, XLA's sums run at the memory's speed too.
+"""
+
+from jax_cudnn_bn._fuse import deciding
+from jax_cudnn_bn._fuse.matching import Context
+from jax_cudnn_bn._fuse.unit import Unit
+from jax_cudnn_bn._kernels import layout, route
+
+_LEAST_BYTES = 4 << 20
+_LEAST_CHANNELS_FIRST_BYTES = 16 << 20
+
+
+def objection(context: Context, unit: Unit) -> str | None:
+    """Why the norm would not gain from being our call."""
+    scope, problem, x = context.scope, unit.problem, unit.tail.start
+    is_forced = scope.ignores_sizes or route.is_pinned(problem)
+    if is_forced or not isinstance(scope.size_of(x), int) or not _is_alone(context, unit):
+        return None
+    is_first = layout.transposed(deciding.joined(problem)).dims.inner != 1
+    if is_first and not unit.norm.activation:
+        return "with channels first and no activation to merge, XLA is as fast"
+    least = _LEAST_CHANNELS_FIRST_BYTES if is_first else _LEAST_BYTES
+    if not scope.is_large(x, problem.dtype, least):
+        return "it is too small for a kernel to pay, with no layer beside it"
+    return None
+
+
+def _is_alone(context: Context, unit: Unit) -> bool:
+    if not unit.norm.is_stock or unit.problem.layers or context.scope.convolved:
+        return False
+    return not any(node.name == "dot_general" for node in context.graph.nodes)
