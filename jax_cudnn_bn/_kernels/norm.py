@@ -22,7 +22,7 @@ _PRIMALS = ("x", "mask", "branch", "scale", "bias")
 _WORKSPACE_BYTES_PER_CHANNEL = 256 * 2 * 16
 _WORKSPACE_CHANNEL_CAP = 128
 # A small x gets less, so that scratch stays under 1% of x, y and their cotangents. But the planner
-# would lose speed with less than about a kilobyte for each multiprocessor.
+# would lose speed with less than a kilobyte for each multiprocessor, or else a quarter of x.
 _X_BYTES_PER_WORKSPACE_BYTE = 32
 _AMPLE_WORKSPACE_BYTES = 160 << 10
 # As in the planner's `FitsInSlice`.
@@ -68,8 +68,10 @@ class NormKernels(cuda.CudaFamily):
         channels = problem.dims.channels
         known = isinstance(channels, int) and channels < _WORKSPACE_CHANNEL_CAP
         most = _WORKSPACE_BYTES_PER_CHANNEL * (channels if known else _WORKSPACE_CHANNEL_CAP)
-        share = math.prod(problem.shape) * problem.dtype.itemsize // _X_BYTES_PER_WORKSPACE_BYTE
-        return min(most, max(share, _AMPLE_WORKSPACE_BYTES)) if isinstance(share, int) else most
+        if not isinstance(size := math.prod(problem.shape) * problem.dtype.itemsize, int):
+            return most
+        ample = min(-(-size // 4), _AMPLE_WORKSPACE_BYTES)
+        return min(most, max(size // _X_BYTES_PER_WORKSPACE_BYTE, ample))
 
     def run(self, stage: Stage, problem: Problem, arrays: Arrays) -> Arrays:
         if "mask" in arrays:

@@ -85,6 +85,7 @@ def linen_report(shape, *layers):
         ((64, 9, 9, 16), -1, nn.relu, "too small"),
         ((64, 32, 32, 16), -1, nn.relu, None),
         ((64, 16), -1, nn.Sequential([nn.relu, nn.Dense(4)]), None),
+        ((64, 32, 32, 16), -1, nn.tanh, "too small"),
         ((12, 48, 4001), 1, nn.relu, "too small"),
         ((24, 48, 4001), 1, nn.relu, None),
         ((24, 48, 4001), 1, nn.tanh, "channels first"),

@@ -12,7 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_bn as bn
 from jax_cudnn_bn import _api
-from jax_cudnn_bn._ops.call import Surroundings
+from jax_cudnn_bn._kernels import table
+from jax_cudnn_bn._ops.call import Call, Norm, Surroundings
+from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn.linen import BatchNorm
 from tests.support import harness
 
@@ -204,3 +206,11 @@ def test_explain_prints_each_pass_and_defaults_to_this_machine():
     assert bn.explain(X).backends == {"cuda" if harness.has_gpu() else "xla"}
     with pytest.raises(ValueError, match="platform must be"):
         bn.explain(X, platform="cdua")
+
+
+@pytest.mark.parametrize("rows", [1, 100, 10_000, 1_000_000])
+def test_scratch_memory_shrinks_with_x(rows):
+    x = jax.ShapeDtypeStruct((rows, 256), "float32")
+    problem = Problem.of(Call(Norm((1,), x.dtype)), {"x": x})
+    scratch = table.BACKENDS["cuda"].workspace_bytes("forward", problem)
+    assert 0 < scratch <= x.size * x.dtype.itemsize // (4 if rows < 10_000 else 32)

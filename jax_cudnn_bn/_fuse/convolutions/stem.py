@@ -85,7 +85,8 @@ def _form(context: Context, unit: Unit, path: Path, node: Node) -> Form | None:
     shape, strides = type_of(node.result).shape, params["window_strides"]
     wanted = min(_FULL_CHANNELS // shape[features], _MOST_NEIGHBOURS) if window > strides[-1] else 1
     neighbours = next(n for n in range(max(wanted, 1), 0, -1) if shape[along_row] % n == 0)
-    if neighbours * math.prod(strides) == 1:
+    # With so few channels, the rearranged image would be the largest tensor.
+    if neighbours * math.prod(strides) == 1 or shape[features] <= MOST_INPUTS:
         return None
     faster = by_space_to_depth if _can_keep_copy(context, unit, node) else _without_keeping_copy
     return Form.of(node, faster, neighbours)

@@ -10,7 +10,7 @@ from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._kernels import layout, route
 
 _LEAST_BYTES = 4 << 20
-_LEAST_CHANNELS_FIRST_BYTES = 16 << 20
+_LEAST_BYTES_AT_LOW_GAIN = 16 << 20  # With channels first, or with no activation to merge.
 
 
 def objection(context: Context, unit: Unit) -> str | None:
@@ -22,7 +22,7 @@ def objection(context: Context, unit: Unit) -> str | None:
     is_first = layout.transposed(deciding.joined(problem)).dims.inner != 1
     if is_first and not unit.norm.activation:
         return "with channels first and no activation to merge, XLA is as fast"
-    least = _LEAST_CHANNELS_FIRST_BYTES if is_first else _LEAST_BYTES
+    least = _LEAST_BYTES_AT_LOW_GAIN if is_first or not unit.norm.activation else _LEAST_BYTES
     if not scope.is_large(x, problem.dtype, least):
         return "it is too small for a kernel to pay, with no layer beside it"
     return None
