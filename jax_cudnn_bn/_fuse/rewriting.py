@@ -17,6 +17,7 @@ from jax_cudnn_bn._fuse.convolutions import (
     excitation,
     fold,
     padding,
+    phases,
     pointwise,
     rounding,
     stem,
@@ -29,6 +30,7 @@ from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.patterns import (
     activation,
     add,
+    alone,
     bias,
     branch,
     casts,
@@ -198,7 +200,7 @@ def _match(context: Context) -> dict[Node, Unit]:
             continue
         if not unit.is_left_to_xla:
             _apply((*_OUTPUT_CAST, *_BY_READERS), context, unit)
-            if reason := deciding.objection(context.scope, unit):
+            if reason := deciding.objection(context.scope, unit) or alone.objection(context, unit):
                 units[node] = dataclasses.replace(
                     found[node].copy(), is_declined=True, reason=reason
                 )
@@ -215,6 +217,8 @@ def _match(context: Context) -> dict[Node, Unit]:
     projections.absorb(units.values())
     shared.leave_moments_to_producers(list(units.values()))
     pointwise.absorb(context, units)
+    if context.allows("upsampling"):
+        phases.absorb(context, units)
     context.owners |= {node: unit for unit in units.values() for node in unit.taken}
     for unit in units.values():
         _apply(_LAST, context, unit)
