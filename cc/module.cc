@@ -12,6 +12,7 @@
 #include "ffi/cudnn_handlers.h"
 #include "ffi/depthwise_handlers.h"
 #include "ffi/linear_handlers.h"
+#include "ffi/maximum_handlers.h"
 #include "ffi/pool_handlers.h"
 #include "ffi/projection_handlers.h"
 #include "ffi/stem_handlers.h"
@@ -38,7 +39,7 @@ nb::dict Targets() {
   for (const auto& table :
        {bn::ffi::CudaHandlers(), bn::ffi::LinearHandlers(), bn::ffi::PoolHandlers(),
         bn::ffi::DepthwiseHandlers(), bn::ffi::StreamingHandlers(), bn::ffi::ProjectionHandlers(),
-        bn::ffi::StemHandlers(), bn::ffi::CudnnHandlers()}) {
+        bn::ffi::StemHandlers(), bn::ffi::MaximumHandlers(), bn::ffi::CudnnHandlers()}) {
     for (const bn::ffi::Target& target : table) {
       targets[target.name] = Stages(target.execute, target.initialize);
       if (!target.uncaptured) continue;

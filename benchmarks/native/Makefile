@@ -12,8 +12,9 @@ DEPTHWISE_PROGRAMS := $(addprefix $(BUILD)/,depthwise_sweep depthwise_variants)
 STREAMING_PROGRAMS := $(BUILD)/streaming_variants
 PROJECTION_PROGRAMS := $(addprefix $(BUILD)/,projection_sweep projection_variants)
 STEM_PROGRAMS := $(BUILD)/stem_variants
+MAXIMUM_PROGRAMS := $(BUILD)/maximum_variants
 PROGRAMS := $(NORM_PROGRAMS) $(LINEAR_PROGRAMS) $(POOL_PROGRAMS) $(DEPTHWISE_PROGRAMS) \
-  $(STREAMING_PROGRAMS) $(PROJECTION_PROGRAMS) $(STEM_PROGRAMS)
+  $(STREAMING_PROGRAMS) $(PROJECTION_PROGRAMS) $(STEM_PROGRAMS) $(MAXIMUM_PROGRAMS)
 VARIANTS := $(filter %variants,$(PROGRAMS))
 
 .PHONY: all check
@@ -41,6 +42,7 @@ $(DEPTHWISE_PROGRAMS): $(call objects,common depthwise)
 $(STREAMING_PROGRAMS): $(call objects,common streaming)
 $(PROJECTION_PROGRAMS): $(call objects,common projection)
 $(STEM_PROGRAMS): $(call objects,common stem)
+$(MAXIMUM_PROGRAMS): $(call objects,common maximum)
 $(PROGRAMS): $(BUILD)/%: $(BUILD)/%.cu.o
 	$(NVCC) $^ -o $@
 

@@ -128,10 +128,11 @@ class Finding:
         for apart in (step for step in found if isinstance(step, Apart)):
             if not (layer := apart.problem.layers[-1]).noun:
                 continue
+            is_source = apart.problem.is_source_outermost
             again = ", and again backward to save memory" * layer.is_repeated
-            side = "after" if apart.problem.layer and apart not in carried else "before"
+            side = "before" if is_source or apart in carried else "after"
             notes.insert(0, f"the {layer.noun} {side} it runs apart{again}: {apart.reason}")
-            before = before if apart.problem.layer else self.entry.before[self.source_names :]
+            before = self.entry.before[self.source_names :] if is_source else before
         has_stem = any(isinstance(step.problem.layer, Stem) for step in found)
         forms = set(before) & set(nvidia.NAMES) - ({"stem"} if has_stem else set())
         if forms and target.platform != "cuda":

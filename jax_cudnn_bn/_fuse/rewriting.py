@@ -71,7 +71,7 @@ _BY_READERS: Patterns = (
     ("upsampling", upsampling.as_product),
     ("max pool", max_pool.keep_positions),
     ("readers", readers.split_cotangent),
-    ("maximum", maximum.absorb),  # It saves more than a merged layer, which would store y.
+    ("maximum", maximum.absorb),  # First, since it decides which kernels would take the layer.
     *_LINEAR,
     ("input activation", input_activation.absorb),
     ("placement", placement.describe),
@@ -243,7 +243,7 @@ def _grown(
         elif projected := projections.load_pieces(unit):
             unit = projected
         elif not (shared.absorb(unit) or projections.finish(unit)):
-            unit = _folded(context, unit, found)
+            unit = maximum.with_layer(context, unit) or _folded(context, unit, found)
     context.settle(unit)
     return unit
 

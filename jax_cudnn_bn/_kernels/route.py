@@ -43,7 +43,7 @@ class Apart(NamedTuple):
 
     @property
     def rest(self) -> Problem:
-        return self.problem.without_layer() if self.problem.layer else self.problem.without_source()
+        return self.problem.without_source() if self.problem.is_source_outermost else self.problem.without_layer()
 
 
 def route(stage: Stage, problem: Problem, site: Site) -> list[Step] | Apart:
@@ -107,7 +107,7 @@ def _with_layers(stage: Stage, problem: Problem, site: Site, may_fuse: bool) -> 
 
 def _for_stage(stage: Stage, problem: Problem, site: Site) -> Problem:
     """What follows the moments must not make a backend refuse them, or force a cast on x."""
-    if stage != "moments":
+    if stage != "moments" or (problem.source and problem.layer):  # One pass then serves both.
         return problem
     bare = problem.bare(problem.dtype)
     # Nor does XLA fuse across a collective.

@@ -7,6 +7,7 @@ from jax_cudnn_bn._kernels.activated import ActivatedKernels
 from jax_cudnn_bn._kernels.cudnn import Cudnn
 from jax_cudnn_bn._kernels.depthwise import DepthwiseKernels
 from jax_cudnn_bn._kernels.family import Family, Site
+from jax_cudnn_bn._kernels.maximum import MaximumKernels
 from jax_cudnn_bn._kernels.norm import NormKernels
 from jax_cudnn_bn._kernels.pieces import PieceKernels
 from jax_cudnn_bn._kernels.pointwise import PointwiseKernels
@@ -30,6 +31,7 @@ FAMILIES = [
     PieceProjectionKernels(),
     StemKernels(),
     PoolKernels(),
+    MaximumKernels(),
     PooledFormula(),
     MaximumFormula(),
     *BACKENDS.values(),

@@ -34,13 +34,13 @@ def run(run_rest: Run, stage: Stage, call: Call, arrays: Arrays) -> Arrays:
         return result, lambda dy: {f"d{name}": a for name, a in pullback(dy)[0].items()}
 
     others = without(arrays, *layer.parameters)
-    if call.layer is None:
+    if call.is_source_outermost:
         rest = call.replace(source=None)
         if stage in _FORWARD:
             return run_rest(stage, rest, others | {"x": formula(arrays)})
         z, pullback = with_pullback(arrays["x"])
         results = run_rest(stage, rest, others := others | {"x": z})
-        if stage == "gradient_sums" and call.sums_find_direct_term:
+        if stage == "gradient_sums" and call.sums_find_direct_term and not rest.layer:
             results["dx"] = _direct_term(rest, others | results)
         return results | pullback(results["dx"]) if "dx" in results else results
 

@@ -151,7 +151,13 @@ class Call:
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        return tuple(layer for layer in (self.source, self.layer) if layer)
+        """The last is the outermost, which is the first to run apart."""
+        both = (self.layer, self.source) if self.is_source_outermost else (self.source, self.layer)
+        return tuple(layer for layer in both if layer)
+
+    @property
+    def is_source_outermost(self) -> bool:
+        return bool(self.source and (not self.layer or self.layer.outlasts_source))
 
     @property
     def parameters(self) -> tuple[str, ...]:

@@ -35,6 +35,7 @@ class Layer(abc.ABC):
       takes_groups: whether its parameters have the leading axes that `vmap` adds.
       is_pulled_back_early: for a source, whether `gradient_sums` takes the direct term of dx back
         through it, as it does through every layer behind the norm, and for a frozen norm.
+      outlasts_source: whether the call's source runs apart first, if no family takes both.
       is_repeated: whether backward computes it again, even where XLA could keep forward's result.
     """
 
@@ -43,6 +44,7 @@ class Layer(abc.ABC):
     is_channels_last: ClassVar[bool] = False
     takes_groups: ClassVar[bool] = True
     is_pulled_back_early: ClassVar[bool] = False
+    outlasts_source: ClassVar[bool] = False
     is_repeated: bool = dataclasses.field(default=False, kw_only=True)
 
     @property

@@ -20,6 +20,7 @@ class Maximum(Layer):
     """Behind the same norms as a max pool. The `axes` stay, with size 1."""
 
     noun = "maximum"
+    outlasts_source = True  # It saves more than a merged layer, which would store y.
 
     axes: tuple[int, ...]
 

@@ -85,7 +85,7 @@ def _has_one_value_per_channel(problem: Problem) -> bool:
 
 def _run_step(step: Step, arrays: Arrays) -> Arrays:
     stage, problem, family, _ = step
-    if stage == "moments":
+    if stage == "moments" and not problem.layer:
         arrays = only(arrays, "x", "mask", *problem.parameters)
     if family.backend == "xla":
         results = family.run(stage, problem, arrays)

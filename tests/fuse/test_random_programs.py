@@ -54,7 +54,7 @@ def test_the_programs_meet_every_pattern(monkeypatch):
         "readers",
         "stock",
     }
-    unmet |= {"shared max pool", "instance norm"}
+    unmet |= {"shared max pool", "instance norm", "maximum with its layer"}
     phrases = {
         "padding": "padded evenly",
         "explicit pad": "has moved into the next convolution",
@@ -78,6 +78,8 @@ def test_the_programs_meet_every_pattern(monkeypatch):
             unmet -= {f"{call.kind} norm"} if call.passes else set()
             if any(known.name in call.before for known in KNOWN):
                 unmet.discard("input activation")
+            if "linear" in call.before and "maximum" in call.absorbed:
+                unmet.discard("maximum with its layer")
             unmet -= {name for name, phrase in phrases.items() if phrase in notes}
             calls.append(call)
         if not unmet:

@@ -57,6 +57,9 @@ BN_DEVICE uint32_t SwapInWarp(uint32_t value, int distance) {
   return __shfl_xor_sync(~0u, value, distance);
 }
 
+// A bit for each thread of the warp, all of which must call it.
+BN_DEVICE uint32_t LanesWith(bool value) { return __ballot_sync(~0u, value); }
+
 // Tells the compiler that the whole warp, which must call this, has the same value.
 BN_DEVICE int SameInWarp(int value) { return __shfl_sync(~0u, value, 0); }
 

@@ -16,9 +16,10 @@ from jax_cudnn_bn._ops.pointwise import Pointwise
 
 def absorb(context: Context, unit: Unit) -> None:
     graph, problem = context.graph, unit.problem
-    if not (unit.is_training or unit.is_left_to_xla):
+    if not (unit.is_training or unit.is_left_to_xla or problem.layer):
         return
-    if unit.head is None or problem.layers or len(problem.stats_axes) != 1:
+    has_room = all(layer.outlasts_source for layer in problem.layers)
+    if unit.head is None or not has_room or len(problem.stats_axes) != 1:
         return
     path = matching.upstream(graph, unit.head.start) + unit.head
     node, axis = graph.producer(path.start), path.labels[unit.norm.channel_axes[0]]
@@ -37,7 +38,7 @@ def absorb(context: Context, unit: Unit) -> None:
         ("its result is read elsewhere too" if not graph.only_reader(unit.head.start) else None)
         or matrix.unlike_the_kernels(node.eqn, axis)
         or deciding.refusal(unit, problem)
-        or (_fused_by_xla(context, unit) if unit.norm.frozen else None)
+        or (_fused_by_xla(context, unit) if unit.is_left_to_xla else None)
     )
     if reason:
         unit.notes.append(f"the layer before it stays: {reason}")

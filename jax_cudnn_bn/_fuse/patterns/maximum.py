@@ -7,7 +7,7 @@ from jax.extend.core import primitives
 from jax_cudnn_bn._fuse import matching, views
 from jax_cudnn_bn._fuse.graph import type_of
 from jax_cudnn_bn._fuse.matching import Context
-from jax_cudnn_bn._fuse.patterns import max_pool
+from jax_cudnn_bn._fuse.patterns import linear, max_pool
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._fuse.views import Move, Path
 from jax_cudnn_bn._ops.maximum import Maximum
@@ -17,15 +17,31 @@ _LEAST_CANDIDATES = 16
 
 
 def absorb(context: Context, unit: Unit) -> None:
+    if unit.is_training:
+        _take(context, unit)
+
+
+def with_layer(context: Context, unit: Unit) -> Unit | None:
+    """A frozen norm gains only together with the layer before it, and then more than by folding."""
+    grown = unit.copy()
+    if context.allows("maximum") and context.allows("linear"):
+        _take(context, grown)
+    if not grown.problem.layer:
+        return None
+    linear.absorb(context, grown)
+    for note in grown.notes[len(unit.notes) :]:
+        unit.notes.append(f"the maximum after it stays: {note.partition(': ')[2]}")
+    return grown if grown.problem.source else None
+
+
+def _take(context: Context, unit: Unit) -> None:
     path = matching.downstream(context.graph, unit.y, views.is_reshape)
     node, problem = context.graph.only_reader(path.end), unit.problem
     if not node or node.eqn.primitive is not primitives.reduce_max_p or not context.is_free(node):
         return
     labels, reduced = (unit.tail + path).labels, node.eqn.params["axes"]
     axes = [labels[axis] for axis in reduced]
-    if not (unit.is_training and max_pool.may_pool_first(unit)):
-        return
-    if not set(axes) <= set(problem.reduced_axes):
+    if not max_pool.may_pool_first(unit) or not set(axes) <= set(problem.reduced_axes):
         return
     layer = Maximum(tuple(sorted(axis for axis in axes if axis is not None)))
     count = math.prod(problem.shape[axis] for axis in layer.axes)

@@ -10,6 +10,7 @@
 #include "ffi/cuda_handlers.h"
 #include "ffi/depthwise_handlers.h"
 #include "ffi/linear_handlers.h"
+#include "ffi/maximum_handlers.h"
 #include "ffi/pool_handlers.h"
 #include "ffi/projection_handlers.h"
 #include "ffi/stem_handlers.h"
@@ -45,7 +46,7 @@ const std::vector<bn::ffi::Target>& Targets() {
     using namespace bn::ffi;
     std::vector<Target> all;
     for (const auto& table : {CudaHandlers(), LinearHandlers(), PoolHandlers(), StreamingHandlers(),
-                              DepthwiseHandlers(), ProjectionHandlers(), StemHandlers()}) {
+                              DepthwiseHandlers(), ProjectionHandlers(), StemHandlers(), MaximumHandlers()}) {
       all.insert(all.end(), table.begin(), table.end());
     }
     return all;

@@ -43,6 +43,13 @@ inline uint32_t SwapInWarp(uint32_t value, int distance) {
   return emulator::ShareInWarp({value})[LaneOfThread() ^ distance][0];
 }
 
+inline uint32_t LanesWith(bool value) {
+  const emulator::Offer* all = emulator::ShareInWarp({value});
+  uint32_t lanes = 0;
+  for (int lane = 0; lane < kWarpThreads; ++lane) lanes |= all[lane][0] << lane;
+  return lanes;
+}
+
 struct GridBarrier {
   void Arrive() { emulator::ArriveAtGrid(); }
   void Wait() { Poll(emulator::AllHaveArrived); }
@@ -97,8 +104,8 @@ inline void LoadAtomically(const void* global, uint32_t (&words)[4], bool enable
   if (enabled) std::memcpy(words, global, sizeof(words));
 }
 
-inline float Larger(float a, float b) { return a < b ? b : a; }
-inline float Smaller(float a, float b) { return a > b ? b : a; }
+inline float Larger(float a, float b) { return a < b || std::isnan(b) ? b : a; }
+inline float Smaller(float a, float b) { return a > b || std::isnan(b) ? b : a; }
 inline float RoundedProduct(float a, float b) { return a * b; }
 inline float FastReciprocal(float value) { return 1 / value; }
 inline float FastExp2(float value) { return std::exp2(value); }
@@ -285,6 +292,11 @@ auto Mechanisms(const Parameters* p, const Grid&)
   if (p->tiling.tiles_across.value() > 1) words += " across";
   if (p->tiling.tiles_down.value() > 1) words += " down";
   return words;
+}
+template <typename Parameters>
+auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->cloud_tiles), std::string()) {
+  return std::string("maximum") + (p->slices > 1 ? " slices" : "") + (p->parts > 1 ? " parts" : "") +
+         (p->problem.tiles() > 2 * p->parts ? " turns" : "");
 }
 inline std::string Mechanisms(const void*, const Grid&) { return "tiny"; }
 
