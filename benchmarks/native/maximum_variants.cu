@@ -45,7 +45,8 @@ std::vector<Array> ResultsOf(const maximum::Problem& problem, Pool& memory) {
 }  // namespace
 
 int main() {
-  const maximum::Problem shapes[] = {{3, 5, 8, 8}, {7, 333, 24, 40}, {2, 96, 128, 264}, {9, 417, 72, 136}};
+  const maximum::Problem shapes[] = {
+      {3, 5, 8, 8}, {7, 333, 24, 40}, {2, 96, 128, 264}, {9, 417, 72, 136}};
   int faults = 0;
   for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
     for (maximum::Problem problem : shapes) {

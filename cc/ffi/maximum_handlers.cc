@@ -41,8 +41,10 @@ xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
       return CheckedData(name, call.Next(side, name), type,
                          {problem.clouds, problem.cloud_tiles(), channels});
     };
-    const auto matrix = [&](CudaCall::Side side, std::string_view name, int64_t rows, int64_t columns) {
-      return static_cast<float*>(CheckedData(name, call.Next(side, name), DataType::F32, {rows, columns}));
+    const auto matrix = [&](CudaCall::Side side, std::string_view name, int64_t rows,
+                            int64_t columns) {
+      return static_cast<float*>(
+          CheckedData(name, call.Next(side, name), DataType::F32, {rows, columns}));
     };
 
     maximum::Buffers b{};
@@ -62,7 +64,8 @@ xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
       b.scale = call.Floats(kOperand, "scale", channels);
       b.peaks = static_cast<float*>(per_tile(kResult, "peaks", DataType::F32));
     }
-    if (kPass == Pass::kMarks) b.marks = static_cast<uint32_t*>(per_tile(kResult, "marks", DataType::U32));
+    if (kPass == Pass::kMarks)
+      b.marks = static_cast<uint32_t*>(per_tile(kResult, "marks", DataType::U32));
     if (kPass == Pass::kMoments) {
       b.mean = call.Floats(kResult, "mean", channels);
       b.var = call.Floats(kResult, "var", channels);

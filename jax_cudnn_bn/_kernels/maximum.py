@@ -31,7 +31,7 @@ _WORKSPACE_BYTES = 4 << 20
 # Backward reads a row of x and one of the weights for each winner, so those must be rare.
 _LEAST_POINTS = 128
 _LEAST_WIDENING = 2
-_LEAST_BYTES = 32 << 20
+_LEAST_BYTES = 64 << 20
 
 _LINEAR = PointwiseKernels()
 
@@ -48,7 +48,7 @@ class MaximumKernels(cuda.CudaFamily):
         (_, _, inputs, channels), axes = _sizes(problem), _axes(problem)
         if inputs > _MOST_INPUTS or channels > _MOST_CHANNELS:
             return f"it has more than {_MOST_INPUTS} inputs or {_MOST_CHANNELS} outputs"
-        if any(a > min(axes) and a not in axes and problem.shape[a] != 1 for a in problem.reduced_axes):
+        if any(size != 1 for size in problem.y_shape[min(axes) : -1]):
             return "the points of a maximum do not lie next to each other"
         if isinstance(problem.rows, int) and problem.rows > _MOST_ROWS:
             return f"it has more than {_MOST_ROWS} rows"
@@ -74,17 +74,19 @@ class MaximumKernels(cuda.CudaFamily):
     def workspace_bytes(self, stage: Stage, problem: Problem) -> int:
         if stage == "input_gradient":
             return _LINEAR.workspace_bytes(stage, problem)
-        *_, inputs, channels = _sizes(problem)
-        return 0 if stage == "normalise" else max(_WORKSPACE_BYTES, 4 * inputs * channels)
+        if stage == "gradient_sums" and not problem.norm.frozen:
+            return max(_scratch(problem), _LINEAR.workspace_bytes(stage, _narrowest(problem)))
+        return 0 if stage == "normalise" else _scratch(problem)
 
     def run(self, stage: Stage, problem: Problem, arrays: Arrays) -> Arrays:
         if stage == "input_gradient":
-            return _LINEAR.run(stage, problem.bare(problem.dtype), arrays | {"direct": arrays["dx"]})
+            return _LINEAR.run(
+                stage, problem.bare(problem.dtype), arrays | {"direct": arrays["dx"]}
+            )
         if stage == "gradient_sums":
             return self._gradient_sums(problem, arrays)
         if stage == "moments":
-            scratch = self.workspace_bytes(stage, problem)
-            found = _find_peaks("moments", problem, arrays, cuda.types_of(problem, STATS), scratch)
+            found = _find_peaks("moments", problem, arrays, cuda.types_of(problem, STATS))
             return only(found, *STATS, "winners")
         found = arrays if "winners" in arrays else _find_peaks("peaks", problem, arrays, {})
         return norm.run(stage, _of_winners(problem), arrays | {"x": found["winners"]})
@@ -98,24 +100,26 @@ class MaximumKernels(cuda.CudaFamily):
         ties = lax.population_count(marks).sum(1, np.uint32).astype(np.float32)
         shares = norm.pull_back(pooled, of_winners).reshape(clouds, channels) / jnp.maximum(ties, 1)
         gain = arrays["scale"] * norm.inverse_deviation(problem, arrays["var"])
-        gram, shift = (None, jnp.zeros(inputs, np.float32)) if problem.norm.frozen else _gram(problem, arrays["x"])
+        gram, shift = None, jnp.zeros(inputs, np.float32)
+        if not problem.norm.frozen:
+            gram, shift = _gram(problem, arrays["x"])
 
-        given = {"marks": marks, "shares": shares, "gain": gain, "mean": arrays["mean"], "shift": shift}
+        given = {"marks": marks, "shares": shares, "gain": gain}
+        given |= {"mean": arrays["mean"], "shift": shift}
         types = {"dx": arrays["x"], "sums": _floats(channels, inputs), "offsets": _floats(channels)}
-        scratch = self.workspace_bytes("gradient_sums", problem)
-        found = _call("gradients", problem, arrays, given, types, scratch)
+        found = _call("gradients", problem, arrays, given, types)
         x_times_g = found["sums"].T + jnp.outer(shift, sums["dbias"])
         results = sums | {"dx": found["dx"], "dweights": x_times_g * gain[None]}
-        if gram is not None:
+        if gram is not None:  # In the order of `Products` in `cc/cuda/linear/linear_norm.h`.
             parts = found["sums"].ravel(), gram, sums["dbias"], shift, found["offsets"]
             results["products"] = jnp.concatenate(parts)
         return results
 
 
-def _find_peaks(name: str, problem: Problem, arrays: Arrays, more: Any, scratch: int = 0) -> Arrays:
+def _find_peaks(name: str, problem: Problem, arrays: Arrays, more: Any) -> Arrays:
     """Adds each cloud's `highest` peak, and the `winners` as `_ops.maximum.select` defines them."""
     types, scale = {"peaks": _per_tile(problem, np.float32)} | more, arrays["scale"][None, None]
-    found = _call(name, problem, arrays, only(arrays, "scale"), types, scratch)
+    found = _call(name, problem, arrays, only(arrays, "scale"), types)
     highest = found["peaks"].max(1, keepdims=True)
     mean = found["peaks"].sum(1, keepdims=True) / _sizes(problem)[1]
     winners = jnp.where(scale == 0, mean, jnp.where(scale < 0, -highest, highest))
@@ -127,8 +131,8 @@ def _gram(problem: Problem, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     They find both for any layer, so they get the narrowest, with a cotangent of zero.
     """
-    inputs, channels = x.shape[-1], cuda.LANES
-    narrow = problem.bare(problem.dtype).replace(source=Pointwise(inputs, channels, problem.dtype))
+    narrow = _narrowest(problem)
+    inputs, channels = x.shape[-1], narrow.shape[-1]
     given = {"x": x.reshape(-1, inputs), "weights": jnp.zeros((inputs, channels), x.dtype)}
     given |= dict.fromkeys(("scale", "bias", "mean", "var"), jnp.ones(channels, np.float32))
     given["dy"] = jnp.zeros((problem.rows, channels), x.dtype)
@@ -136,17 +140,23 @@ def _gram(problem: Problem, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     types = {"dscale": given["scale"], "dbias": given["scale"], "products": _floats(ends[-1])}
     scratch = _LINEAR.workspace_bytes("gradient_sums", narrow)
     found = call_by_name(
-        "cuda_linear_gradient_sums_v1", given, types, lambda _, shape: shape, scratch, **cuda.attributes(narrow)
+        "cuda_linear_gradient_sums_v1",
+        given,
+        types,
+        lambda _, shape: shape,
+        scratch,
+        **cuda.attributes(narrow),
     )
     _, gram, _, shift, _ = jnp.split(found["products"], ends[:-1])
     return gram, shift
 
 
-def _call(name: str, problem: Problem, arrays: Arrays, given: Arrays, types: Any, scratch: int) -> Arrays:
+def _call(name: str, problem: Problem, arrays: Arrays, given: Arrays, types: Any) -> Arrays:
     def buffer_shape(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*_sizes(problem)[:3], 1) if name in ("x", "dx") else shape
 
     layer = {"x": arrays["x"], "weights": arrays["weights"].astype(problem.dtype).T}
+    scratch = _scratch(problem) if name in ("moments", "gradients") else 0
     return call_by_name(f"cuda_maximum_{name}_v1", layer | given, types, buffer_shape, scratch)
 
 
@@ -163,6 +173,16 @@ def _sizes(problem: Problem) -> tuple[Any, Any, Any, Any]:
 
 def _of_winners(problem: Problem) -> Problem:
     return problem.without_layer().replace(source=None, x_shape=problem.y_shape)
+
+
+def _narrowest(problem: Problem) -> Problem:
+    layer = Pointwise(problem.x_shape[-1], cuda.LANES, problem.dtype)
+    return problem.bare(problem.dtype).replace(source=layer)
+
+
+def _scratch(problem: Problem) -> int:
+    *_, inputs, channels = _sizes(problem)
+    return max(_WORKSPACE_BYTES, 4 * inputs * channels)
 
 
 def _per_tile(problem: Problem, dtype: Any) -> jax.ShapeDtypeStruct:

@@ -43,7 +43,11 @@ class Apart(NamedTuple):
 
     @property
     def rest(self) -> Problem:
-        return self.problem.without_source() if self.problem.is_source_outermost else self.problem.without_layer()
+        return (
+            self.problem.without_source()
+            if self.problem.is_source_outermost
+            else self.problem.without_layer()
+        )
 
 
 def route(stage: Stage, problem: Problem, site: Site) -> list[Step] | Apart:

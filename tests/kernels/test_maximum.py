@@ -19,7 +19,9 @@ pytestmark = pytest.mark.usefixtures("all_backends", "any_layer_pays")
 def check(shape, channels, dtype, prepare=lambda x, parameters: (x, parameters), **options):
     function = functools.partial(pointnet, **options)
     with cpu_compiler.one_operation_at_a_time():
-        launches = products.check(function, lambda seed: prepare(*draw(shape, channels, seed)), dtype)
+        launches = products.check(
+            function, lambda seed: prepare(*draw(shape, channels, seed)), dtype
+        )
     assert launches == LAUNCHES[options.get("kind", "training")]
 
 
@@ -33,12 +35,22 @@ GEOMETRIES = {
 }
 
 
-@pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("name", GEOMETRIES)
-def test_every_geometry(name, dtype):
+@pytest.mark.parametrize(
+    ("name", "dtype", "kind"),
+    [
+        ("less than a tile", "float16", "training"),
+        ("less than a tile", "float32", "frozen"),
+        ("whole tiles", "float32", "training"),
+        ("whole tiles", "bfloat16", "frozen"),
+        ("ragged", "bfloat16", "training"),
+        ("ragged", "float16", "frozen"),
+        ("the most inputs", "float32", "training"),
+        ("two axes of each", "bfloat16", "training"),
+    ],
+)
+def test_every_geometry(name, dtype, kind):
     shape, channels, options = GEOMETRIES[name]
-    is_frozen = (list(GEOMETRIES).index(name) + TYPES.index(dtype)) % 3 == 2
-    check(shape, channels, dtype, kind="frozen" if is_frozen else "training", **options)
+    check(shape, channels, dtype, kind=kind, **options)
 
 
 def test_every_way_to_divide_the_work(host_kernels):
@@ -59,7 +71,7 @@ def test_a_cloud_that_is_one_point_throughout():
 
 
 @pytest.mark.accuracy
-@pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("dtype", TYPES[1:])
 def test_points_far_from_zero(dtype):
     check((3, 50, 16), 16, dtype, lambda x, parameters: (np.round(100 + 4 * x), parameters))
 

@@ -1,7 +1,6 @@
 """The last layer of a PointNet, and clouds for it."""
 
 import flax.linen as nn
-import numpy as np
 
 from tests.support import products
 from tests.support.layer_cases import normal

@@ -1,5 +1,5 @@
-// The two products with the sparse cotangent. In each, a warp searches the marks with all its lanes,
-// and then adds up the rows that they name, with four inputs to a lane. Ties cost time.
+// The two products with the sparse cotangent. In each, a warp searches the marks with all its
+// lanes, and then adds up the rows that they name, with four inputs to a lane. Ties cost time.
 #include "cuda/common/once.h"
 #include "cuda/common/totals.cuh"
 #include "cuda/maximum/tile.cuh"
@@ -16,14 +16,15 @@ constexpr int kMarkLoads = 8;
 constexpr int kRowLoads = 4;
 
 template <typename Type>
-struct alignas(kLaneInputs * kBytesOf<Type>) Quartet {
+struct alignas(kLaneInputs* kBytesOf<Type>) Quartet {
   static constexpr int kWords = kBytesOf<Type>;
   uint32_t words[kWords];
 
   // As the products see them.
   BN_DEVICE Four Factors() const {
     Four four;
-    Unrolled<kWords>([&](int i) { Type::Widen(Type::Factor(words[i]), &four.values[i * 4 / kWords]); });
+    Unrolled<kWords>(
+        [&](int i) { Type::Widen(Type::Factor(words[i]), &four.values[i * 4 / kWords]); });
     return four;
   }
 
@@ -130,7 +131,8 @@ void MaximumDirect(BN_PARAMETER Parameters p) {
         });
       });
   Unrolled<kPoints>([&](int i) {
-    if (first + i < tile.rows) lane.Store(b.direct, tile.first_row + first + i, Quartet<Type>::Of(sums[i]));
+    if (first + i < tile.rows)
+      lane.Store(b.direct, tile.first_row + first + i, Quartet<Type>::Of(sums[i]));
   });
 }
 
@@ -144,7 +146,9 @@ void MaximumSums(BN_PARAMETER Parameters p) {
   const int part = BlockIndex() / p.slices;
   const Lane lane(p.problem);
   const Four shift = lane.Load<Four>(b.shift, 0);
-  const auto start = [&](int64_t index) { return static_cast<int>(index * p.problem.tiles() / p.parts); };
+  const auto start = [&](int64_t index) {
+    return static_cast<int>(index * p.problem.tiles() / p.parts);
+  };
   const auto marks = [&](int index) { return b.marks[int64_t{index} * channels + channel]; };
   Four sum{};
   ForEachMarked<1>(
@@ -172,13 +176,15 @@ void MaximumSums(BN_PARAMETER Parameters p) {
   if (LaneIndex() == 0) b.offsets[channel] = product - b.mean[channel];
 }
 
-BN_HOST_DEVICE int SumEntries(const Problem& problem) { return problem.channels * problem.inputs / 4; }
+BN_HOST_DEVICE int SumEntries(const Problem& problem) {
+  return problem.channels * problem.inputs / 4;
+}
 
 BN_KERNEL(kTotalThreads)
 void MergeMaximumSums(BN_PARAMETER Parameters p) {
-  ForEachTotal<Four>(p.buffers.workspace, p.parts, SumEntries(p.problem), [&](int entry, Four total) {
-    reinterpret_cast<Four*>(p.buffers.sums)[entry] = total;
-  });
+  ForEachTotal<Four>(
+      p.buffers.workspace, p.parts, SumEntries(p.problem),
+      [&](int entry, Four total) { reinterpret_cast<Four*>(p.buffers.sums)[entry] = total; });
 }
 
 Kernel DirectKernel(DataType type) {

@@ -8,12 +8,9 @@
 namespace bn::cuda::maximum {
 namespace {
 
-#ifndef WARPS
-#define WARPS 4
-#endif
-// While one block of a multiprocessor reduces a tile, the other can multiply.
-constexpr int kThreads = WARPS * kWarpThreads;
-constexpr int kResident = 8 / WARPS;
+// Float32 weights take half of a thread's registers, so a multiprocessor holds only eight warps.
+constexpr int kThreads = 4 * kWarpThreads;
+constexpr int kResident = 2;
 // A thread has 4 channels that lie 8 apart, and 8 points of each.
 constexpr int kOwnChannels = 4;
 constexpr int kOwnPoints = 8;
@@ -24,7 +21,9 @@ using Values = float[kOwnChannels][kOwnPoints];
 BN_DEVICE constexpr int OwnPoint(int i) { return i / 2 * 8 + i % 2; }
 
 // Rows are padded with zeros to one of two lengths.
-constexpr int DepthFor(int inputs) { return inputs <= kMostInputs / 2 ? kMostInputs / 2 : kMostInputs; }
+constexpr int DepthFor(int inputs) {
+  return inputs <= kMostInputs / 2 ? kMostInputs / 2 : kMostInputs;
+}
 
 // An odd number of packets, so that any eight rows lie in different banks.
 BN_HOST_DEVICE constexpr int PitchOf(int packets) { return (packets + 1) * kPacketBytes; }
@@ -159,7 +158,8 @@ void MaximumPeaks(BN_PARAMETER Parameters p) {
   const Buffers& b = p.buffers;
   const int channels = p.problem.channels;
   const int part = BlockIndex() / p.slices;
-  const int warp_channel = BlockIndex() % p.slices * kThreads + SameInWarp(WarpIndex()) * kWarpThreads;
+  const int warp_channel =
+      BlockIndex() % p.slices * kThreads + SameInWarp(WarpIndex()) * kWarpThreads;
   const int kept_channel = warp_channel + LaneIndex() / 4 + LaneIndex() % 4 * 8;
   const bool keeps = kept_channel < channels;
 
@@ -201,7 +201,8 @@ void MaximumPeaks(BN_PARAMETER Parameters p) {
         Unrolled<kOwnChannels>([&](int j) { moments[j].shift = SumOf(z[j], has) / rows; });
       }
       Unrolled<kOwnChannels * kOwnPoints>([&](int i) {
-        if (has(i / kOwnChannels)) moments[i % kOwnChannels].Add(z[i % kOwnChannels][i / kOwnChannels]);
+        if (has(i / kOwnChannels))
+          moments[i % kOwnChannels].Add(z[i % kOwnChannels][i / kOwnChannels]);
       });
     };
     if (rows == kTilePoints) {
@@ -216,7 +217,8 @@ void MaximumPeaks(BN_PARAMETER Parameters p) {
   const Moments total{static_cast<float>(count), KeptOf([&](int j) { return moments[j].shift; }),
                       KeptOf([&](int j) { return SumInQuad(moments[j].sum); }),
                       KeptOf([&](int j) { return SumInQuad(moments[j].squares); })};
-  if (keeps) static_cast<Moments*>(b.workspace.data)[int64_t{part} * channels + kept_channel] = total;
+  if (keeps)
+    static_cast<Moments*>(b.workspace.data)[int64_t{part} * channels + kept_channel] = total;
 }
 
 BN_KERNEL(kTotalThreads)
@@ -241,7 +243,8 @@ Kernel PeaksKernel(DataType type, int depth) {
 void LoadPeakKernels() {
   OncePerDevice([](const DeviceLimits& device) {
     for (const DataType type : {DataType::kFloat16, DataType::kBFloat16, DataType::kFloat32}) {
-      for (const int depth : {DepthFor(1), kMostInputs}) LoadKernel(PeaksKernel(type, depth), device);
+      for (const int depth : {DepthFor(1), kMostInputs})
+        LoadKernel(PeaksKernel(type, depth), device);
     }
     LoadKernel(MergeMaximumMoments, device);
   });
@@ -252,7 +255,8 @@ void FindPeaks(const Problem& problem, const Buffers& buffers, void* stream) {
   const int depth = DepthFor(problem.inputs);
   const int slices = CeilDiv(problem.channels, kThreads);
   int parts = std::clamp(CurrentDevice().multiprocessors * kResident / slices, 1, problem.tiles());
-  if (buffers.mean) parts = PartsThatFit(parts, buffers.workspace, problem.channels * sizeof(Moments));
+  if (buffers.mean)
+    parts = PartsThatFit(parts, buffers.workspace, problem.channels * sizeof(Moments));
   const Parameters p{problem, buffers, Divisor(problem.cloud_tiles()), slices, parts};
   const int bytes = 2 * kTilePoints * PitchOf(depth * BytesOf(problem.type) / kPacketBytes);
   Launch(PeaksKernel(problem.type, depth), p, {slices * parts, kThreads, bytes}, stream);

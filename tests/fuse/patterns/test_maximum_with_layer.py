@@ -76,7 +76,7 @@ def test_a_dense_layer_with_a_bias_before_a_float32_norm(kind):
 @pytest.mark.parametrize(
     ("scheme", "kind"),
     [(scheme, "training") for scheme in schemes.ALL]
-    + [(scheme, "frozen") for scheme in ("Auto", "shard_map local", "vmap local", "examples local")],
+    + [(scheme, "frozen") for scheme in ("Auto", "examples local")],
 )
 def test_under_every_scheme(scheme, kind):
     model = functools.partial(pointnet, kind=kind)

@@ -45,8 +45,9 @@ const std::vector<bn::ffi::Target>& Targets() {
   static const auto targets = [] {
     using namespace bn::ffi;
     std::vector<Target> all;
-    for (const auto& table : {CudaHandlers(), LinearHandlers(), PoolHandlers(), StreamingHandlers(),
-                              DepthwiseHandlers(), ProjectionHandlers(), StemHandlers(), MaximumHandlers()}) {
+    for (const auto& table :
+         {CudaHandlers(), LinearHandlers(), PoolHandlers(), StreamingHandlers(),
+          DepthwiseHandlers(), ProjectionHandlers(), StemHandlers(), MaximumHandlers()}) {
       all.insert(all.end(), table.begin(), table.end());
     }
     return all;

@@ -295,8 +295,8 @@ auto Mechanisms(const Parameters* p, const Grid&)
 }
 template <typename Parameters>
 auto Mechanisms(const Parameters* p, const Grid&) -> decltype(void(p->cloud_tiles), std::string()) {
-  return std::string("maximum") + (p->slices > 1 ? " slices" : "") + (p->parts > 1 ? " parts" : "") +
-         (p->problem.tiles() > 2 * p->parts ? " turns" : "");
+  return std::string("maximum") + (p->slices > 1 ? " slices" : "") +
+         (p->parts > 1 ? " parts" : "") + (p->problem.tiles() > 2 * p->parts ? " turns" : "");
 }
 inline std::string Mechanisms(const void*, const Grid&) { return "tiny"; }
 
