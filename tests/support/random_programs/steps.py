@@ -559,7 +559,7 @@ def block(rng):
     if rng.random() < 0.06:  # A maximum takes the layer before the norm with it.
         norm = rng.choice([NORMS[0], STOCK_NORMS[0], _frozen])
         layer = [rng.choice(LAYERS[:6] * 3 + LAYERS), *maybe(0.4, BIASES)]
-        reader = rng.choice(EXTREMES[:2] + EXTREMES)
+        reader = rng.choice(EXTREMES[:1] * 6 + EXTREMES)
         return [_start_block, *layer, norm, *maybe(0.8, ACTIVATIONS[:8]), reader]
     if rng.random() < 0.08:  # Some need it to train, too.
         plain = [rng.choice([NORMS[0], STOCK_NORMS[0]]), rng.choice(ACTIVATIONS[:8])]
