@@ -29,7 +29,7 @@ _MOST_INPUTS, _MOST_CHANNELS, _MOST_ROWS = 128, 1 << 16, 1 << 29
 _WORKSPACE_BYTES = 4 << 20
 
 # Backward reads a row of x and one of the weights for each winner, so those must be rare.
-_LEAST_POINTS = 128
+_LEAST_POINTS = 256
 _LEAST_WIDENING = 2
 _LEAST_BYTES = 64 << 20
 
