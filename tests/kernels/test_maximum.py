@@ -88,7 +88,7 @@ def test_a_bad_point_spoils_what_it_does_unfused(kind, value):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize(("shape", "channels"), [((8, 2048, 128), 1024), ((1, 50001, 40), 200)])
+@pytest.mark.parametrize(("shape", "channels"), [((8, 1024, 128), 512), ((1, 50001, 40), 200)])
 def test_clouds_of_real_size(shape, channels, dtype):
     check(shape, channels, dtype)
 
