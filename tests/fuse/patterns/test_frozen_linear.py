@@ -270,3 +270,15 @@ def test_a_float32_stream_is_overwritten_without_a_copy():
     calls = [line for line in program.text.splitlines() if harness.launches(line)]
     assert len(calls) == 3 and all("output_to_operand_aliasing" in call for call in calls)
     assert program.others(x.size) == {"fusion": 1}
+
+
+@pytest.mark.extension
+def test_vectors_stored_in_float16_are_widened_together():
+    model, x = Blocks("float16", "float16", 192), jax.ShapeDtypeStruct((32, 56, 56, 192), "float16")
+    variables = jax.eval_shape(model.init, jax.random.key(0), x)
+    variables = jax.tree.map(lambda leaf: leaf.update(dtype="float16"), variables)
+    together, apart = (
+        Program(bn.fuse(model.apply, disable=names), variables, x).others(1)["fusion"]
+        for names in ((), "vectors")
+    )
+    assert together <= apart - 6

@@ -72,6 +72,16 @@ def test_a_dense_layer_with_a_bias_before_a_float32_norm(kind):
     assert compare_fused(model, X.astype(BF16), PARAMETERS).launches == LAUNCHES[kind]
 
 
+@pytest.mark.usefixtures("small_clouds")
+def test_a_frozen_norm_before_the_layer_stays():
+    def model(x, parameters):
+        h = products.norm(x, products.vectors((0, 1), x.shape[-1]), "frozen", None)
+        return pointnet(nn.relu(h), parameters, kind="frozen")
+
+    launches = compare_fused(model, X.astype(BF16), PARAMETERS, transform=jax.jit).launches
+    assert launches == {"cuda_maximum_peaks": 1}
+
+
 @pytest.mark.usefixtures("small_clouds", "host_kernels")
 @pytest.mark.parametrize(
     ("scheme", "kind"),
