@@ -17,8 +17,6 @@ from jax_cudnn_bn._ops.layer import with_channels
 from jax_cudnn_bn._ops.pointwise import Pointwise
 
 _LEAST_UNFOLDED_ELEMENTS = 1 << 24
-# With more, the gradient takes a second pass, and cuBLAS is faster forward.
-_MOST_UNFOLDED_INPUTS = 64
 
 
 def absorb(context: Context, unit: Unit) -> None:
@@ -60,16 +58,14 @@ def absorb(context: Context, unit: Unit) -> None:
 
 
 def in_place_of_folding(context: Context, unit: Unit) -> Unit | None:
-    """A residual block's last layer is as fast either way, but its gradient is faster merged."""
+    """A residual block's last layer is about as fast either way, but not its gradient."""
     size, problem = context.scope.size_of(unit.y), unit.problem
     is_large = isinstance(size, int) and size >= _LEAST_UNFOLDED_ELEMENTS
     if not (is_large and unit.norm.has_residual and problem.dtype == jnp.bfloat16):
         return None
     absorb(context, merged := unit.copy())
-    layer = merged.problem.source
-    is_narrow = isinstance(layer, Pointwise) and layer.inputs <= _MOST_UNFOLDED_INPUTS
-    pays = is_narrow and not route.obstacle_to_gradient(deciding.own(merged, merged.problem))
-    return merged if pays else None
+    stays_merged = not route.obstacle_to_gradient(deciding.own(merged, merged.problem))
+    return merged if merged.problem.source and stays_merged else None
 
 
 def _fused_by_xla(context: Context, unit: Unit) -> str | None:

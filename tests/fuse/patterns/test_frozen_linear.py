@@ -231,7 +231,7 @@ def test_where_it_loads_a_norm_nothing_else_passes_over_x(activation, inputs, no
     assert passes == ({} if note == "in a gradient" else {"fusion": 1})
 
 
-@pytest.mark.parametrize(("inputs", "way"), [(64, "linear"), (128, "fold")])
+@pytest.mark.parametrize(("inputs", "way"), [(64, "linear"), (256, "fold")])
 def test_a_narrow_residual_block_is_merged_where_it_could_fold(inputs, way):
     def block(x, parameters, residual):
         h = nn.relu(norm(x, {name: parameters[name][:inputs] for name in VECTORS}))
