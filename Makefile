@@ -60,7 +60,7 @@ clean:
 	rm -rf .venv .venv-demo build dist
 
 # Without a GPU to build for, the tests need the kernels for any one.
-.venv/ready: INSTALL = $(if $(CUDA),,CUDAARCHS=$${CUDAARCHS:-90a-real}) \
+.venv/ready: INSTALL = $(if $(CUDA),,CUDAARCHS=$${CUDAARCHS:-90-real}) \
                        $(@D)/bin/pip install -e '.[test,lint$(CUDA_EXTRA)]'
 # Without a GPU the demo has no use for the kernels, so it skips their compiler.
 .venv-demo/ready: INSTALL = JAX_CUDNN_BN_XLA_ONLY=$(if $(CUDA),0,1) \

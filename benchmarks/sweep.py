@@ -110,6 +110,14 @@ def _group_norm(layer: Layer, x: jax.Array, groups: int) -> jax.Array:
     return (y.reshape(x.shape) * scale + bias).astype(x.dtype)
 
 
+# Group norms that must fill the GPU in opposite ways, and a norm that is fast without us.
+CORNERS = [
+    Layer("group", (1, 512, 512, 128), "bfloat16", True, "silu", False, 32),
+    Layer("group", (256, 8, 8, 512), "bfloat16", True, "silu", False, 32),
+    Layer("batch", (24, 4001, 48), "float16", False, "none", False, 1),
+]
+
+
 class Outcome(NamedTuple):
     """`speed` and `memory` are relative to the layer without `fuse`."""
 
@@ -192,9 +200,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--most-elements", type=int, default=2**26, help="in a layer's input")
+    parser.add_argument("--corners", action="store_true", help="start with three fixed layers")
     arguments = parser.parse_args(argv)
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.layers)
     layers = [Layer.draw(seed, arguments.kinds, arguments.most_elements) for seed in seeds]
+    layers[:0] = CORNERS * arguments.corners
     found = []
     for start in range(0, len(layers), _LAYERS_AT_ONCE):
         found += (some := measure(layers[start : start + _LAYERS_AT_ONCE]))

@@ -57,11 +57,6 @@ function(list_known_architectures result nvcc)
   set(${result} "${known}" PARENT_SCOPE)
 endfunction()
 
-# Hopper's fastest products need code that is for it alone.
-macro(with_warpgroups architectures)
-  list(TRANSFORM ${architectures} REPLACE "^90(-real)?$" "90a-real")
-endmacro()
-
 # Ada runs Ampere's machine code. Any other card that is left out compiles Ampere's PTX.
 function(list_all_architectures result nvcc)
   list_known_architectures(known "${nvcc}")
@@ -71,7 +66,6 @@ function(list_all_architectures result nvcc)
       list(APPEND chosen ${architecture}-real)
     endif()
   endforeach()
-  with_warpgroups(chosen)
   set(${result} "${chosen}" PARENT_SCOPE)
 endfunction()
 
@@ -94,6 +88,12 @@ function(choose_architectures result nvcc)
     list_all_architectures(chosen "${nvcc}")
   endif()
   list(REMOVE_DUPLICATES chosen)
-  with_warpgroups(chosen)
   set(${result} "${chosen}" PARENT_SCOPE)
+endfunction()
+
+# Hopper's fastest products need machine code that is for it alone. Its PTX stays portable.
+function(add_warpgroups result)
+  list(TRANSFORM ARGN REPLACE "^90-real$" "90a-real")
+  list(TRANSFORM ARGN REPLACE "^90$" "90a-real;90-virtual")
+  set(${result} "${ARGN}" PARENT_SCOPE)
 endfunction()

@@ -13,7 +13,7 @@ from tests.support import harness
 CMAKE = shutil.which("cmake", path=pathlib.Path(sys.executable).parent) or "cmake"
 KNOWN = {12.4: (75, 80, 86, 87, 89, 90), 12.9: (75, 80, 86, 87, 89, 90, 100, 120)}
 KNOWN |= {11.8: KNOWN[12.4], 13.0: KNOWN[12.9]}
-ALL = "80;90a-real;100-real;120-real"
+ALL = "80;90-real;100-real;120-real"
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def machine(tmp_path):
         path.chmod(0o755)
         return path
 
-    def call(function, toolkits, driver=None, cards=(), broken=()):
+    def call(function, toolkits, driver=None, cards=(), broken=(), others=""):
         answers = f'*driver*) printf "{driver}\\n%.0s" {" ".join(cards)};; *) printf "%s\\n" '
         smi = f"case $1 in {answers}{' '.join(cards)};; esac" if driver else "echo 1.0; exit 9"
         program("nvidia-smi", smi)
@@ -42,7 +42,8 @@ def machine(tmp_path):
         script = tmp_path / "script.cmake"
         script.write_text(
             f"cmake_minimum_required(VERSION 3.26)\ninclude({harness.ROOT}/cmake/machine.cmake)\n"
-            f'{function}(result {" ".join(map(str, compilers))})\nmessage(STATUS "${{result}}")'
+            f"{function}(result {' '.join(map(str, compilers))} {others})\n"
+            'message(STATUS "${result}")'
         )
         environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
         done = subprocess.run(
@@ -74,8 +75,8 @@ def test_the_compilers_output_runs_on_the_driver(machine, driver, toolkits, brok
     ("toolkit", "cards", "architectures"),
     [
         (13.0, (), ALL),
-        (12.4, (), "80;90a-real"),
-        (13.0, ("9.0", "9.0"), "90a-real"),
+        (12.4, (), "80;90-real"),
+        (13.0, ("9.0", "9.0"), "90"),
         (13.0, ("6.1", "8.9", "8.7"), "89;87"),
         (13.0, ("7.5",), ALL),
         (12.4, ("12.0", "8.6"), "80-virtual;86"),
@@ -84,3 +85,8 @@ def test_the_compilers_output_runs_on_the_driver(machine, driver, toolkits, brok
 def test_only_the_cards_present_are_built_for(machine, toolkit, cards, architectures):
     driver = "580.65.06" if cards else None
     assert machine("choose_architectures", (toolkit,), driver, cards) == (architectures, "")
+
+
+def test_hopper_gets_machine_code_of_its_own(machine):
+    assert machine("add_warpgroups", (), others=ALL) == ("80;90a-real;100-real;120-real", "")
+    assert machine("add_warpgroups", (), others="90;89") == ("90a-real;90-virtual;89", "")

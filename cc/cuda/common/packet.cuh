@@ -152,12 +152,16 @@ BN_DEVICE float ElementOf(const void* tensor, int64_t element) {
   return pair[0];
 }
 
+BN_DEVICE float Swapped(float value, int distance) {
+  return FloatFromBits(SwapInWarp(BitsOfFloat(value), distance));
+}
+
 // Over the threads that are a multiple of `kStride` apart. Each gets the same bits.
 template <int kStride = 1>
 BN_DEVICE float SumOverWarp(float value) {
 #pragma unroll
   for (int distance = kStride; distance < kWarpThreads; distance *= 2) {
-    value += FloatFromBits(SwapInWarp(BitsOfFloat(value), distance));
+    value += Swapped(value, distance);
   }
   return value;
 }

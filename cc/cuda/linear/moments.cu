@@ -118,9 +118,7 @@ void MergeLinearMoments(BN_PARAMETER SheetParameters p) {
   Moments total = MergeEvery<5>(LaneIndex(), kWarpThreads, parts, load, Moments{});
 #pragma unroll
   for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    const auto swapped = [&](float value) {
-      return FloatFromBits(SwapInWarp(BitsOfFloat(value), distance));
-    };
+    const auto swapped = [&](float value) { return Swapped(value, distance); };
     const Moments pair[] = {
         total,
         {swapped(total.count), swapped(total.shift), swapped(total.sum), swapped(total.squares)}};

@@ -75,7 +75,7 @@ BN_DEVICE float UnitOfMatrix(const Plan& plan, Entries entries) {
   });
 #pragma unroll
   for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    largest = fmaxf(largest, FloatFromBits(SwapInWarp(BitsOfFloat(largest), distance)));
+    largest = fmaxf(largest, Swapped(largest, distance));
   }
   float* const table = &SharedAt<float>(plan.maxima);
   if (LaneIndex() == 0) table[WarpIndex()] = largest;

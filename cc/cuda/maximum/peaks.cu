@@ -105,10 +105,6 @@ class Weights {
   uint32_t words_[2][kPackets / 2][4];
 };
 
-BN_DEVICE float Swapped(float value, int distance) {
-  return FloatFromBits(SwapInWarp(BitsOfFloat(value), distance));
-}
-
 BN_DEVICE float SumInQuad(float value) {
   value += Swapped(value, 1);
   return value + Swapped(value, 2);

@@ -18,7 +18,7 @@ template <typename Buffers>
 Work WorkOf(const Problem& problem, const Buffers& b, Workspace workspace) {
   Work work{};
   work.shape = problem.shape;
-  work.element_bytes = problem.type == DataType::kFloat32 ? 4 : 2;
+  work.element_bytes = BytesOf(problem.type);
   work.phases = problem.phases;
   work.activation_cost = problem.activation.cost;
   work.branched = b.branch != nullptr;

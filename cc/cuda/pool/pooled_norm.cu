@@ -303,7 +303,7 @@ Kernels KernelsFor(DataType type, bool wide) {
 }
 
 Parameters Over(const Problem& problem, const Buffers& buffers, int rows, int columns) {
-  const int packets = problem.channels / (problem.type == DataType::kFloat32 ? 4 : 8);
+  const int packets = problem.channels * BytesOf(problem.type) / kPacketBytes;
   const int places = problem.images * rows * columns;
   const int blocks = std::min(CeilDiv(places, kThreads / packets),
                               kWaves * kBlocksPerMultiprocessor * CurrentDevice().multiprocessors);

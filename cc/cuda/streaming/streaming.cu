@@ -80,7 +80,7 @@ Kernel BackwardOf(DataType type) {
 }  // namespace
 
 Parameters Divided(const Problem& problem, const Buffers& buffers, int64_t most_parts) {
-  const int lanes = problem.type == DataType::kFloat32 ? 4 : 8;
+  const int lanes = kPacketBytes / BytesOf(problem.type);
   Parameters p{problem, buffers, problem.channels / lanes};
   p.slices = CeilDiv(p.packets, kWidestSlice);
   p.slice = CeilDiv(p.packets, p.slices);
