@@ -19,7 +19,7 @@ from jax_cudnn_bn._fuse.report import FusedCall
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._kernels import cards
 from jax_cudnn_bn._kernels.family import Site, Target
-from jax_cudnn_bn._kernels.route import Apart, Step, UnsupportedError
+from jax_cudnn_bn._kernels.route import Apart, Step, UnsupportedError, obstacle_to_gradient
 from jax_cudnn_bn._ops.call import Kind, Stage
 from jax_cudnn_bn._ops.problem import Problem
 from jax_cudnn_bn._ops.stem import Stem
@@ -126,6 +126,8 @@ class Finding:
             notes = [f"not on our kernels: {step.reasons['cuda']}" for step in on_xla][:1]
         passes = tuple((step.stage, step.backend) for step in found if isinstance(step, Step))
         before, is_loaded = self.entry.before, next_layer.NAME in self.entry.absorbed
+        if is_loaded or any(obstacle_to_gradient(each.problem) for each in self.primitives):
+            passes += (("gradient_sums", "xla"),)
         for apart in (step for step in found if isinstance(step, Apart)):
             if not (layer := apart.problem.layers[-1]).noun:
                 continue

@@ -32,6 +32,7 @@ PARAMETERS = {
     "weights": normal(1, (16, 24)) / 7,
     **{name: normal(seed, 24) for seed, name in enumerate(VECTORS, 2)},
 }
+INFERRED = ("normalise", "cuda"), ("gradient_sums", "xla")
 small_layers = pytest.mark.usefixtures("any_layer_pays", "all_backends")
 
 
@@ -164,7 +165,7 @@ def test_where_it_would_not_pay_the_code_stays_and_the_report_says_why(function,
 def test_some_layers_pay_only_without_a_gradient(widths):
     args, fused = large(100_000, *widths), bn.fuse(unit)
     (call,) = bn.report(fused, *args, platform="cuda").calls
-    assert call.passes == (("normalise", "cuda"),) and "in a gradient, XLA" in call.notes[0]
+    assert call.passes == INFERRED and "in a gradient, XLA" in call.notes[0]
     assert harness.launches(harness.lowered_for_cuda(fused, *args)) == {"cuda_linear_normalise": 1}
     assert not harness.launches(harness.lowered_for_cuda(with_gradients(fused), *args))
 
@@ -173,7 +174,7 @@ def test_some_layers_pay_only_without_a_gradient(widths):
 def only_inference_pays(monkeypatch, all_backends):
     monkeypatch.setattr(pointwise, "_LEAST_INFERRED_ELEMENTS", 1)
     (call,) = bn.report(bn.fuse(unit), jnp.asarray(X), PARAMETERS, platform="cuda").calls
-    assert call.passes == (("normalise", "cuda"),)
+    assert call.passes == INFERRED
     with emulator.limits(shared_bytes=99 << 10):
         yield
 
@@ -204,7 +205,7 @@ def bottleneck(x, parameters, axis_name=None, activation=nn.relu):
 def test_the_layer_applies_a_frozen_norm_as_it_loads(host_kernels, scheme):
     x = normal(0, (8, 40, 16), BF16)
     first, _ = unfolded(bottleneck).report(x, PARAMETERS).calls
-    assert first.absorbed == ("relu", "next layer") and first.runs_on_kernels
+    assert first.absorbed == ("relu", "next layer") and {*INFERRED} <= {*first.passes}
     unfused, exact = (schemes.run(scheme, bottleneck, x, PARAMETERS) for x in (x, widened(x)))
     outcome = schemes.run(scheme, bottleneck, x, PARAMETERS, unfolded)
     assert_as_accurate(outcome.result, unfused.result, exact.result)
