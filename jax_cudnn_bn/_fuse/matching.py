@@ -29,6 +29,10 @@ class Context:
         self.owners = {node: unit for node in graph.nodes if (unit := unit_at(node))}
         self.reserved: set[Node] = set()  # Those of the depthwise layers that the kernels will run.
 
+    @functools.cached_property
+    def has_dense_layer(self) -> bool:
+        return any(node.name == "dot_general" for node in self.graph.nodes)
+
     def settle(self, unit: Unit) -> None:
         """From here on, other units must reckon with it."""
         self.owners |= dict.fromkeys(unit.taken, unit)

@@ -15,7 +15,7 @@ from jax import lax
 from jax_cudnn_bn._kernels import cuda
 from jax_cudnn_bn._kernels.custom_call import call_by_name
 from jax_cudnn_bn._kernels.family import SPLIT_STAGES, Site
-from jax_cudnn_bn._kernels.pointwise import PointwiseKernels
+from jax_cudnn_bn._kernels.pointwise import PointwiseKernels, ends_of_products
 from jax_cudnn_bn._ops import norm
 from jax_cudnn_bn._ops.call import Stage
 from jax_cudnn_bn._ops.maximum import Maximum
@@ -138,7 +138,7 @@ def _gram(problem: Problem, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     given = {"x": x.reshape(-1, inputs), "weights": jnp.zeros((inputs, channels), x.dtype)}
     given |= dict.fromkeys(("scale", "bias", "mean", "var"), jnp.ones(channels, np.float32))
     given["dy"] = jnp.zeros((problem.rows, channels), x.dtype)
-    ends = np.cumsum([channels * inputs, (inputs + 1) * inputs, channels, inputs, channels])
+    ends = ends_of_products(narrow)
     types = {"dscale": given["scale"], "dbias": given["scale"], "products": _floats(ends[-1])}
     scratch = _LINEAR.workspace_bytes("gradient_sums", narrow)
     found = call_by_name(

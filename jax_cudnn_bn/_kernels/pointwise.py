@@ -224,16 +224,20 @@ def _widths(problem: Problem) -> tuple[Any, Any]:
     return _layer(problem).inputs, _layer(problem).channels
 
 
-def _products(problem: Problem) -> jax.ShapeDtypeStruct:
+def ends_of_products(problem: Problem) -> np.ndarray:
+    """Of the parts of `Products` in `cc/cuda/linear/linear_norm.h`."""
     inputs, channels = _widths(problem)
-    return jax.ShapeDtypeStruct(((channels + inputs + 2) * inputs + 2 * channels,), np.float32)
+    return np.cumsum([channels * inputs, (inputs + 1) * inputs, channels, inputs, channels])
+
+
+def _products(problem: Problem) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((int(ends_of_products(problem)[-1]),), np.float32)
 
 
 def _x_times_cotangent(problem: Problem, products: jax.Array) -> jax.Array:
-    """P of `cc/cuda/linear/linear_norm.h`, whose `Products` hold it for a shifted x."""
+    """P of that header, whose `Products` hold it for a shifted x."""
     inputs, channels = _widths(problem)
-    ends = np.cumsum([channels * inputs, (inputs + 1) * inputs, channels, inputs])
-    shifted, _, cotangent_sums, shift, _ = jnp.split(products, ends)
+    shifted, _, cotangent_sums, shift, _ = jnp.split(products, ends_of_products(problem)[:-1])
     return shifted.reshape(channels, inputs).T + jnp.outer(shift, cotangent_sums)
 
 

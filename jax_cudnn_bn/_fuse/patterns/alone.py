@@ -29,6 +29,5 @@ def objection(context: Context, unit: Unit) -> str | None:
 
 
 def _is_alone(context: Context, unit: Unit) -> bool:
-    if not unit.norm.is_stock or unit.problem.layers or context.scope.convolved:
-        return False
-    return not any(node.name == "dot_general" for node in context.graph.nodes)
+    has_layer = unit.problem.layers or context.scope.convolved or context.has_dense_layer
+    return unit.norm.is_stock and not has_layer
