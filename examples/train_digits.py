@@ -87,7 +87,6 @@ class Trainer:
     model: ResNet
     apply: Callable[..., Any]
     epochs: int
-    colours: int = 1
 
     @property
     def optimizer(self) -> optax.GradientTransformation:
@@ -95,7 +94,7 @@ class Trainer:
         return optax.sgd(schedule, momentum=0.9)
 
     def init(self, key: jax.Array) -> State:
-        variables = self.model.init(key, jnp.zeros((1, 8, 8, self.colours)), training=False)
+        variables = self.model.init(key, jnp.zeros((1, 8, 8, 1)), training=False)
         params = variables["params"]
         return State(params, variables["batch_stats"], self.optimizer.init(params))
 
@@ -157,13 +156,11 @@ def parse_arguments() -> argparse.Namespace:
 def compare_with_flax(train: Digits, dtype: str, enlargement: int = 8) -> None:
     """Times the same network on Flax's own layer, with `fuse` and without.
 
-    The digits get a photograph's three colours, and are enlarged, since at 8×8 a GPU would spend
-    its time on launching kernels.
+    The digits are enlarged, since at 8×8 a GPU would spend its time on launching kernels.
     """
     model = bn.fuse(ResNet(nn.BatchNorm, jnp.dtype(dtype)))
-    trainer = Trainer(model, model.apply, epochs=1, colours=3)
+    trainer = Trainer(model, model.apply, epochs=1)
     images = train.images[: 2 * BATCH_SIZE].repeat(enlargement, 1).repeat(enlargement, 2)
-    images = images.repeat(trainer.colours, 3)
     step, state = jax.jit(trainer.step, donate_argnums=0), jax.jit(trainer.init)(jax.random.key(0))
     print(f"\nA training step on {len(images)} images of {images.shape[1]}×{images.shape[2]}.")
     print(bn.compare(step, state, Digits(images, train.labels[: len(images)])))
