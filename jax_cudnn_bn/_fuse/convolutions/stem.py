@@ -88,6 +88,8 @@ def _form(context: Context, unit: Unit, path: Path, node: Node) -> Form | None:
     # With so few channels, the rearranged image would be the largest tensor.
     if neighbours * math.prod(strides) == 1 or shape[features] <= MOST_INPUTS:
         return None
+    if neighbours * shape[features] % cuda.LANES:  # XLA would pad the result, and copy it back.
+        return None
     faster = by_space_to_depth if _can_keep_copy(context, unit, node) else _without_keeping_copy
     return Form.of(node, faster, neighbours)
 

@@ -134,10 +134,11 @@ def test_in_training_one_that_the_kernels_refuse_is_rearranged_for_nvidia_gpus_a
     ("channels", "tail", "copies"),
     [
         (36, lambda y: y, 2),
-        (132, lambda y: y, 1),
+        (136, lambda y: y, 1),
+        (132, lambda y: y, 0),
         (36, lambda y: nn.max_pool(y, (2, 2), (2, 2)), 1),
     ],
-    ids=["large beside the result", "small", "before a pool"],
+    ids=["large beside the result", "small", "XLA would pad its result", "before a pool"],
 )
 def test_backward_rearranges_the_image_again_where_keeping_it_would_show(channels, tail, copies):
     def loss(weights, x):
