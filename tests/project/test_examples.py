@@ -16,7 +16,8 @@ pytestmark = pytest.mark.slow
 
 
 def start(script, *arguments, platforms="cpu"):
-    environment = {"PYTHONPATH": str(harness.ROOT), "JAX_PLATFORMS": platforms}
+    # As users run them. Untuned, a float32 convolution's gradient can take seconds on a GPU.
+    environment = {"PYTHONPATH": str(harness.ROOT), "JAX_PLATFORMS": platforms, "XLA_FLAGS": ""}
     return harness.start_python(f"examples/{script}.py", *arguments, **environment)
 
 
