@@ -18,7 +18,7 @@ import pytest
 
 import jax_cudnn_bn as bn
 from jax_cudnn_bn._fuse.convolutions import stem
-from jax_cudnn_bn._fuse.patterns import alone
+from jax_cudnn_bn._fuse.patterns import sizes
 from jax_cudnn_bn._kernels import extension
 from tests.support import cpu_compiler, emulator, harness, mock_cudnn
 
@@ -118,7 +118,8 @@ def all_backends():
 def small_norms_and_stems_pay(request, monkeypatch):
     """Most tests are of small stems and of small norms alone, which `fuse` would leave to XLA."""
     if not request.node.get_closest_marker("default_sizes"):
-        monkeypatch.setattr(alone, "objection", lambda *_: None)
+        monkeypatch.setattr(sizes, "objection", lambda *_: None)
+        monkeypatch.setattr(sizes, "objection_to_all", lambda *_: None)
         monkeypatch.setattr(stem, "LEAST_PIXELS", 0)
 
 

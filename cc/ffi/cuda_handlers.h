@@ -16,7 +16,7 @@
 // bracketed buffers that are present, in the order above and separated by spaces.
 //
 // Version 1 takes buffers that overlap in any way, and stays out of CUDA graphs. Version 2 needs
-// them apart, and adds:
+// them apart, except that dx may be x or dy, and adds:
 //   - the attribute `parameter`, and every activation in cuda/common/activations.cuh;
 //   - [branch] after [mask]: a uint32 `BranchWord` for each of (groups * outer);
 //   - float32 for y, residual, dy, second_dy and dz, beside a half-precision x;

@@ -30,12 +30,12 @@ from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.patterns import (
     activation,
     add,
-    alone,
     bias,
     branch,
     casts,
     concatenation,
     depthwise,
+    in_place,
     input_activation,
     linear,
     max_pool,
@@ -45,6 +45,7 @@ from jax_cudnn_bn._fuse.patterns import (
     placement,
     projection,
     readers,
+    sizes,
     updates,
     vectors,
 )
@@ -81,7 +82,10 @@ _BY_READERS: Patterns = (
     ("placement", placement.describe),
 )
 _CONCATENATION: Patterns = (("concatenation", concatenation.repeat_for_backward),)
-_LAST: Patterns = (("concatenation", pieces.repeat_for_backward),)
+_LAST: Patterns = (
+    ("concatenation", pieces.repeat_for_backward),
+    (in_place.NAME, in_place.describe),
+)
 _LISTED = (name for name, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS, *_NEXT_LAYER, *_LAST))
 _UNLISTED = (
     "depthwise",
@@ -184,6 +188,8 @@ def _with_checkpoints_moved(found: _Found, scope: Scope) -> _Found:
 def _match(context: Context) -> dict[Node, Unit]:
     """The unit that each norm's node has grown into, in the order of the program."""
     found = {node: unit for node in context.graph.nodes if (unit := unit_at(node))}
+    if reason := sizes.objection_to_all(context, found.values()):
+        return {node: unit.declined(reason) for node, unit in found.items()}
     layers, shared = depthwise.Layers(context), pieces.Pieces(context, found.values())
     projections = projection.Projections(context, shared, found.values())
     # Backwards, so that of two norms that meet in an add, the later takes it: the other's result
@@ -200,10 +206,8 @@ def _match(context: Context) -> dict[Node, Unit]:
             continue
         if not unit.is_left_to_xla:
             _apply((*_OUTPUT_CAST, *_BY_READERS), context, unit)
-            if reason := deciding.objection(context.scope, unit) or alone.objection(context, unit):
-                units[node] = dataclasses.replace(
-                    found[node].copy(), is_declined=True, reason=reason
-                )
+            if reason := deciding.objection(context.scope, unit) or sizes.objection(context, unit):
+                units[node] = found[node].declined(reason)
                 continue
             if not shared.absorb(unit):
                 _apply(_CONCATENATION, context, unit)

@@ -124,6 +124,9 @@ class Unit:
         }
         return dataclasses.replace(self, **parts)  # type: ignore[arg-type]
 
+    def declined(self, reason: str) -> "Unit":
+        return dataclasses.replace(self.copy(), is_declined=True, reason=reason)
+
     @property
     def y(self) -> Var:
         return self.tail.end

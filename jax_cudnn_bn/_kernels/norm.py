@@ -143,13 +143,17 @@ class NormKernels(cuda.CudaFamily):
         # Under MPS, CUDA forbids cooperative launches in a graph's conditional nodes.
         target += "_uncaptured" * cards.any_under_mps()
         types, scratch = cuda.types_of(problem, names), self.workspace_bytes(stage, problem)
-        return call_by_name(target, given, types, buffer_shape, scratch, **attributes)
+        aliases = _in_place(problem, given, list(types))
+        return call_by_name(
+            target, given, types, buffer_shape, scratch, aliases=aliases, **attributes
+        )
 
 
 def corrected(problem: Problem, arrays: Arrays) -> Arrays:
     """`input_gradient` behind a layer, whose `gradient_sums` has left the direct term as dx."""
     passing = {"dy": arrays["dx"], "scale": jnp.sqrt(arrays["var"] + problem.norm.epsilon)}
-    return NormKernels().run("input_gradient", problem.bare(problem.dtype), arrays | passing)
+    bare = problem.bare(problem.dtype).with_surroundings(spare="dy")
+    return NormKernels().run("input_gradient", bare, arrays | passing)
 
 
 def obstacle_to_merging(problem: Problem) -> str | None:
@@ -160,6 +164,13 @@ def obstacle_to_merging(problem: Problem) -> str | None:
     if math.lcm(merged, cuda.LANES) > _MOST_CHANNELS_OF_BLOCK:
         return f"a group of {merged} channels does not fit the blocks of one kernel"
     return None
+
+
+def _in_place(problem: Problem, given: Arrays, names: list[str]) -> dict[int, int] | None:
+    spare = problem.surroundings.spare
+    if "dx" not in names or spare is None or given[spare].dtype != problem.dtype:
+        return None
+    return {list(given).index(spare): names.index("dx")}
 
 
 def _merges(stage: Stage, problem: Problem) -> bool:

@@ -112,10 +112,12 @@ class Surroundings:
         "unknown" reader. Any other takes y from "memory".
       convolutions: whether there are any, since XLA runs them channels last. They are "seen", or
         only "likely" if x is an image.
+      spare: the tensor, if any, that nothing needs after backward, which may write dx over it.
     """
 
     reader: Literal["memory", "unknown", "sum", "pad", "split", "concatenation"] = "memory"
     convolutions: Convolutions = "none"
+    spare: Literal["x", "dy"] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from jax_cudnn_bn._fuse import rewriting
-from jax_cudnn_bn._fuse.patterns import updates, vectors
+from jax_cudnn_bn._fuse.patterns import in_place, updates, vectors
 from jax_cudnn_bn._ops.activations import KNOWN
 from tests.support import emulator
 from tests.support.random_programs import Program
@@ -68,6 +68,7 @@ def test_the_programs_meet_every_pattern(monkeypatch):
     for name, module, function in (
         ("updates", updates, updates._hidden_ones),
         ("vectors", vectors, vectors._tied),
+        ("in place", in_place, in_place._spare),
     ):
         noted = functools.partial(lambda name, f, *a: unmet.discard(name) or f(*a), name, function)
         monkeypatch.setattr(module, function.__name__, noted)

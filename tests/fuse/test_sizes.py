@@ -69,12 +69,11 @@ def test_a_layer_is_merged_only_if_each_shard_is_large_enough(host_kernels, kind
     assert ("cuda_linear_moments" in harness.launches(text)) == is_merged
 
 
-def linen_report(shape, *layers):
+def linen_calls(shape, *layers):
     model, x = nn.Sequential(layers), jax.ShapeDtypeStruct(shape, "float32")
     variables = jax.eval_shape(model.init, jax.random.key(0), x)
     apply = bn.fuse(functools.partial(model.apply, mutable="batch_stats"))
-    (call,) = bn.report(apply, variables, x, platform="cuda").calls
-    return call
+    return bn.report(apply, variables, x, platform="cuda").calls
 
 
 @pytest.mark.default_sizes
@@ -84,7 +83,8 @@ def linen_report(shape, *layers):
     [
         ((64, 9, 9, 16), -1, nn.relu, "too small"),
         ((64, 32, 32, 16), -1, nn.relu, None),
-        ((64, 16), -1, nn.Sequential([nn.relu, nn.Dense(4)]), None),
+        ((64, 16), -1, nn.Sequential([nn.relu, nn.Dense(4)]), "as are all the norms"),
+        ((512, 256), -1, nn.Sequential([nn.relu, nn.Dense(4)]), None),
         ((64, 32, 32, 16), -1, nn.tanh, "too small"),
         ((12, 48, 4001), 1, nn.relu, "too small"),
         ((24, 48, 4001), 1, nn.relu, None),
@@ -92,13 +92,27 @@ def linen_report(shape, *layers):
     ],
 )
 def test_a_norm_alone_runs_as_written_where_a_kernel_would_lose(shape, axis, after, reason):
-    call = linen_report(shape, nn.BatchNorm(False, axis), after)
+    (call,) = linen_calls(shape, nn.BatchNorm(False, axis), after)
     assert bool(call.passes) == (reason is None)
     assert reason is None or reason in call.reason
 
 
 @pytest.mark.default_sizes
-@pytest.mark.parametrize(("batch", "is_taken"), [(2, False), (64, True)])
+@pytest.mark.parametrize(("batch", "is_taken"), [(32, False), (64, True)])
 def test_a_small_stem_stays_with_cudnn(batch, is_taken):
-    call = linen_report((batch, 14, 14, 3), nn.Conv(64, (3, 3), 2), nn.BatchNorm(False), nn.relu)
-    assert ("stem" in call.before) == is_taken
+    (call,) = linen_calls((batch, 14, 14, 3), nn.Conv(128, (3, 3), 2), nn.BatchNorm(False), nn.relu)
+    assert ("stem" in call.before) == is_taken and call.passes
+
+
+@pytest.mark.default_sizes
+@pytest.mark.parametrize(("width", "is_taken"), [(256, False), (2048, True)])
+def test_a_tiny_norm_is_taken_only_beside_a_large_one(width, is_taken):
+    layers = (part for n in (16, width) for part in (nn.Dense(n), nn.BatchNorm(False), nn.relu))
+    assert [bool(call.passes) for call in linen_calls((64, 8), *layers)] == [is_taken] * 2
+
+
+@pytest.mark.default_sizes
+@pytest.mark.parametrize(("batch", "is_taken"), [(24, False), (32, True)])
+def test_a_group_norm_alone_needs_more_elements_in_float32(batch, is_taken):
+    (call,) = linen_calls((batch, 38, 38, 48), nn.GroupNorm(8), nn.silu)
+    assert bool(call.passes) == is_taken

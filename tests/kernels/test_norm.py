@@ -153,6 +153,50 @@ def test_every_activation_on_every_access(activation, shape, masked, shared_kib,
         check(shape, *epilogue)
 
 
+def check_in_place(shape, dtype, residual, masked):
+    problem, arrays = draw(shape, jnp.dtype(dtype), "relu", residual, masked, 1)
+    for passes in fused, split:
+        apart, *in_place = jax.device_get(
+            [
+                jax.jit(passes, static_argnums=0)(problem.with_surroundings(spare=spare), arrays)
+                for spare in (None, "x", "dy")
+            ]
+        )
+        for results in in_place:
+            jax.tree.map(np.testing.assert_array_equal, results, apart)
+
+
+@pytest.mark.parametrize(
+    ("shape", "masked", "shared_kib", "access"),
+    [*GENERAL, ((2, 100, 7, 1), False, 20, None)],
+    ids=str,
+)
+def test_dx_may_overwrite_x_or_dy(shape, masked, shared_kib, access):
+    case = shape, "float32" if access == "packets" else "bfloat16", masked, masked
+    limits = {"shared_bytes": shared_kib << 10, "bytes_per_microsecond": 30_000}
+    with emulator.device(multiprocessors=2, **limits) as launches:
+        check_in_place(*case)
+        assert access is None or access in launches()[1]
+    if jax.default_backend() != "cpu":
+        check_in_place(*case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 400_001, 64, 1), (1, 500_001, 35, 1), (1, 99, 64, 3001)])
+def test_dx_may_overwrite_what_does_not_fit_on_the_chip(shape):
+    rng, dtype = np.random.default_rng(0), jnp.dtype("bfloat16")
+    x, dy = rng.standard_normal((2, *shape), np.float32).astype(dtype)
+    arrays = {"x": x, "dy": dy} | dict.fromkeys(("scale", "bias"), np.ones((1, shape[2]), "f4"))
+    call = Call(norm_of((2,), dtype, "relu", False, 1, "")).with_norm(group_rank=1)
+    apart, *in_place = (
+        jax.jit(fused, static_argnums=0)(
+            Problem.of(call.with_surroundings(spare=spare), arrays), arrays
+        )
+        for spare in (None, "x", "dy")
+    )
+    assert all(jnp.array_equal(results["dx"], apart["dx"]) for results in in_place)
+
+
 @pytest.mark.parametrize("shape", [(1, 40_001, 8, 1), (2, 300, 72, 1)], ids=str)
 @pytest.mark.parametrize(
     ("dtype", "epilogue", "more"),

@@ -1,16 +1,32 @@
-"""Another library's norm with no layer beside it keeps its own code, unless it is large.
+"""Another library's norms keep their own code where they are too small to gain.
 
 A kernel takes several microseconds whatever it moves, while XLA's passes over a tensor that stays
 in the cache take about one each. With channels first, XLA's sums run at the memory's speed too.
 """
+
+from collections.abc import Collection
 
 from jax_cudnn_bn._fuse import deciding
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._kernels import layout, route
 
+# For the largest norm in a function.
+_LEAST_ELEMENTS = 1 << 17
+# For a norm with no layer beside it.
 _LEAST_BYTES = 4 << 20
 _LEAST_BYTES_AT_LOW_GAIN = 16 << 20  # With channels first, or with no activation to merge.
+_LEAST_GROUP_NORM_ELEMENTS = 2 << 20
+
+
+def objection_to_all(context: Context, units: Collection[Unit]) -> str | None:
+    """Beside a large norm, the small ones' few microseconds are worth the memory that they save."""
+    sizes = [context.scope.size_of(unit.tail.start) for unit in units]
+    are_tiny = all(isinstance(size, int) and size < _LEAST_ELEMENTS for size in sizes)
+    are_free = all(unit.norm.is_stock and not route.is_pinned(unit.problem) for unit in units)
+    if are_tiny and are_free and not context.scope.ignores_sizes:
+        return "it is too small for a kernel to pay, as are all the norms beside it"
+    return None
 
 
 def objection(context: Context, unit: Unit) -> str | None:
@@ -23,6 +39,8 @@ def objection(context: Context, unit: Unit) -> str | None:
     if is_first and not unit.norm.activation:
         return "with channels first and no activation to merge, XLA is as fast"
     least = _LEAST_BYTES_AT_LOW_GAIN if is_first or not unit.norm.activation else _LEAST_BYTES
+    if unit.norm.is_per_example:
+        least = max(least, _LEAST_GROUP_NORM_ELEMENTS * problem.dtype.itemsize)
     if not scope.is_large(x, problem.dtype, least):
         return "it is too small for a kernel to pay, with no layer beside it"
     return None
