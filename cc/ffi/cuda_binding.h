@@ -23,11 +23,12 @@ inline cuda::Activation CheckedActivation(std::string_view name, float parameter
   return *activation;
 }
 
+inline auto BindBuffers() {
+  return xla::ffi::Ffi::Bind().Ctx<StreamContext>().RemainingArgs().RemainingRets();
+}
+
 inline auto BindCudaCall() {
-  return xla::ffi::Ffi::Bind()
-      .Ctx<StreamContext>()
-      .RemainingArgs()
-      .RemainingRets()
+  return BindBuffers()
       .Attr<float>("epsilon")
       .Attr<std::string_view>("activation")
       .Attr<std::string_view>("optional");

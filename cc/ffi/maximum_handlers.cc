@@ -81,12 +81,7 @@ xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
 template <Pass kPass>
 XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
   static const auto* const handler =
-      xla::ffi::Ffi::Bind()
-          .Ctx<StreamContext>()
-          .RemainingArgs()
-          .RemainingRets()
-          .To(Execute<kPass>, {xla::ffi::Traits::kCmdBufferCompatible})
-          .release();
+      BindBuffers().To(Execute<kPass>, {xla::ffi::Traits::kCmdBufferCompatible}).release();
   return handler->Call(frame);
 }
 

@@ -64,10 +64,7 @@ xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
 template <bool kIsForward>
 XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
   static const auto* const handler =
-      xla::ffi::Ffi::Bind()
-          .Ctx<StreamContext>()
-          .RemainingArgs()
-          .RemainingRets()
+      BindBuffers()
           .Attr<Window>("window")
           .To(Execute<kIsForward>, {xla::ffi::Traits::kCmdBufferCompatible})
           .release();
