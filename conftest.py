@@ -120,7 +120,7 @@ def small_norms_and_stems_pay(request, monkeypatch):
     if not request.node.get_closest_marker("default_sizes"):
         monkeypatch.setattr(sizes, "objection", lambda *_: None)
         monkeypatch.setattr(sizes, "objection_to_all", lambda *_: None)
-        monkeypatch.setattr(stem, "LEAST_PIXELS", 0)
+        monkeypatch.setattr(stem, "is_small", lambda *_: False)
 
 
 @pytest.fixture

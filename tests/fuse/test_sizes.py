@@ -98,9 +98,12 @@ def test_a_norm_alone_runs_as_written_where_a_kernel_would_lose(shape, axis, aft
 
 
 @pytest.mark.default_sizes
-@pytest.mark.parametrize(("batch", "is_taken"), [(32, False), (64, True)])
-def test_a_small_stem_stays_with_cudnn(batch, is_taken):
-    (call,) = linen_calls((batch, 14, 14, 3), nn.Conv(128, (3, 3), 2), nn.BatchNorm(False), nn.relu)
+@pytest.mark.parametrize(
+    ("shape", "is_taken"),
+    [((12, 20, 20, 3), False), ((24, 20, 20, 3), True), ((256, 9, 9, 3), False)],
+)
+def test_a_small_stem_stays_with_cudnn(shape, is_taken):
+    (call,) = linen_calls(shape, nn.Conv(128, (3, 3), 2), nn.BatchNorm(False), nn.relu)
     assert ("stem" in call.before) == is_taken and call.passes
 
 
@@ -112,7 +115,7 @@ def test_a_tiny_norm_is_taken_only_beside_a_large_one(width, is_taken):
 
 
 @pytest.mark.default_sizes
-@pytest.mark.parametrize(("batch", "is_taken"), [(24, False), (32, True)])
-def test_a_group_norm_alone_needs_more_elements_in_float32(batch, is_taken):
+@pytest.mark.parametrize(("batch", "is_taken"), [(48, False), (64, True)])
+def test_a_group_norm_alone_must_be_larger(batch, is_taken):
     (call,) = linen_calls((batch, 38, 38, 48), nn.GroupNorm(8), nn.silu)
     assert bool(call.passes) == is_taken

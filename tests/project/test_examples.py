@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def start(script, *arguments, platforms="cpu"):
-    # As users run them. Untuned, a float32 convolution's gradient can take seconds on a GPU.
+    # As users run them. Untuned, cuDNN takes half a second for each step that the demo times.
     environment = {"PYTHONPATH": str(harness.ROOT), "JAX_PLATFORMS": platforms, "XLA_FLAGS": ""}
     return harness.start_python(f"examples/{script}.py", *arguments, **environment)
 

@@ -31,14 +31,16 @@ _MOST_NEIGHBOURS = 4
 # Of the result's size. Beyond that, the rearranged image shows in a model's peak memory.
 _MOST_KEPT_SHARE = 1 / 8
 # With fewer, the gradient's kernel has work for only a few blocks.
-LEAST_PIXELS = 2048
+_LEAST_PIXELS = 2048
+# Shorter rows fill at most half of the kernels' tiles.
+_LEAST_COLUMNS = 9
 
 
 def absorb(context: Context, unit: Unit) -> None:
     found = matching.layer_before(context.graph, unit.head)
     if not found or not _is_stem(node := found[1]) or not context.is_free(node):
         return
-    if _is_small(context, node):
+    if is_small(context, node):
         unit.notes.append("the convolution before it stays: it is too small for a kernel to pay")
         return
     convolution = windows.read(context.graph, node)
@@ -60,11 +62,13 @@ def absorb(context: Context, unit: Unit) -> None:
     unit.before.insert(0, "stem")
 
 
-def _is_small(context: Context, node: Node) -> bool:
-    scope, axis = context.scope, node.eqn.params["dimension_numbers"].out_spec[1]
-    pixels = scope.size_of(node.result) // type_of(node.result).shape[axis]
-    is_forced = scope.ignores_sizes or scope.settings.implementation != "auto"
-    return isinstance(pixels, int) and pixels < LEAST_PIXELS and not is_forced
+def is_small(context: Context, node: Node) -> bool:
+    scope, shape = context.scope, type_of(node.result).shape
+    _, features, *_, along_row = node.eqn.params["dimension_numbers"].out_spec
+    pixels = scope.size_of(node.result) // shape[features]
+    if scope.ignores_sizes or scope.settings.implementation != "auto":
+        return False
+    return isinstance(pixels, int) and (pixels < _LEAST_PIXELS or shape[along_row] < _LEAST_COLUMNS)
 
 
 def _form(context: Context, unit: Unit, path: Path, node: Node) -> Form | None:

@@ -16,7 +16,7 @@ _LEAST_ELEMENTS = 1 << 17
 # For a norm with no layer beside it.
 _LEAST_BYTES = 4 << 20
 _LEAST_BYTES_AT_LOW_GAIN = 16 << 20  # With channels first, or with no activation to merge.
-_LEAST_GROUP_NORM_ELEMENTS = 2 << 20
+_LEAST_GROUP_NORM_ELEMENTS = 4 << 20
 
 
 def objection_to_all(context: Context, units: Collection[Unit]) -> str | None:
