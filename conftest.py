@@ -116,7 +116,7 @@ def all_backends():
 
 @pytest.fixture(autouse=True)
 def small_norms_and_stems_pay(request, monkeypatch):
-    """Most tests are of small stems and of small norms alone, which `fuse` would leave to XLA."""
+    """Most tests are of small stems and small norms, which `fuse` would leave to XLA."""
     if not request.node.get_closest_marker("default_sizes"):
         monkeypatch.setattr(sizes, "objection", lambda *_: None)
         monkeypatch.setattr(sizes, "objection_to_all", lambda *_: None)

@@ -48,6 +48,7 @@ def test_results_and_gradients_stay_the_same(first_seed):
         jax.clear_caches()  # A long run would keep every program.
 
 
+@pytest.mark.slow
 def test_the_programs_meet_every_pattern(monkeypatch):
     unmet = {*rewriting.NAMES, *(known.name for known in KNOWN)} - {
         "activation",
