@@ -36,6 +36,9 @@ class LinearInstance {
     b.dscale = vector();
     b.dbias = vector();
     b.products = pool_.Floats(Layout().size());
+    for (const float** own : {&b.input_gain, &b.input_centre, &b.input_shift}) {
+      *own = problem.input_activation ? pool_.Floats(problem.inputs) : nullptr;
+    }
     const bool gated = c.cotangents && problem.activation.has_gate;
     const bool activates = problem.activation.index != 0;
     if (gated && (c.pass == Pass::kNormalise || c.pass == Pass::kSums))
@@ -44,9 +47,6 @@ class LinearInstance {
       b.residual = c.cotangents ? wide(problem.wide.residual) : nullptr;
       b.y = wide(problem.wide.y);
       b.copy = problem.wide.y ? wide() : nullptr;
-      for (const float** own : {&b.input_gain, &b.input_centre, &b.input_shift}) {
-        *own = problem.input_activation ? pool_.Floats(problem.inputs) : nullptr;
-      }
     } else if (c.pass == Pass::kSums) {
       b.dy = wide(problem.wide.y);
       b.residual = c.cotangents && activates && !gated ? wide(problem.wide.residual) : nullptr;

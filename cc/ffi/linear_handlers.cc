@@ -52,7 +52,8 @@ void Normalise(linear::Problem problem, CudaCall& call, linear::Buffers buffers,
   linear::Normalise(problem, buffers, stream);
 }
 
-void NormaliseTwice(linear::Problem problem, CudaCall& call, linear::Buffers buffers, void* stream,
+template <auto kRun>
+void AfterInputNorm(linear::Problem problem, CudaCall& call, linear::Buffers buffers, void* stream,
                     std::string_view input_activation) {
   if (input_activation != "none" && input_activation != "relu" && input_activation != "relu6") {
     Reject("input_activation must be none, relu or relu6, not ", input_activation);
@@ -61,7 +62,7 @@ void NormaliseTwice(linear::Problem problem, CudaCall& call, linear::Buffers buf
   buffers.input_gain = call.Floats(kOperand, "input_gain", problem.inputs);
   buffers.input_centre = call.Floats(kOperand, "input_centre", problem.inputs);
   buffers.input_shift = call.Floats(kOperand, "input_shift", problem.inputs);
-  Normalise(problem, call, buffers, stream);
+  kRun(problem, call, buffers, stream);
 }
 
 void GradientSums(linear::Problem problem, CudaCall& call, linear::Buffers buffers, void* stream) {
@@ -119,8 +120,9 @@ xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
   });
 }
 
+template <auto kRun>
 XLA_FFI_Error* HandleWithInputNorm(XLA_FFI_CallFrame* frame) {
-  constexpr auto kExecute = Execute<NormaliseTwice, std::string_view>;
+  constexpr auto kExecute = Execute<AfterInputNorm<kRun>, std::string_view>;
   static const auto* const handler = BindCudaCall()
                                          .Attr<float>("parameter")
                                          .Attr<std::string_view>("input_activation")
@@ -136,7 +138,11 @@ std::vector<Target> LinearHandlers() {
   return {
       {"jax_cudnn_bn_cuda_linear_moments_v1", HandleWithParameter<Execute<Moments>>, kLoad},
       {"jax_cudnn_bn_cuda_linear_normalise_v1", HandleWithParameter<Execute<Normalise>>, kLoad},
-      {"jax_cudnn_bn_cuda_linear_normalise_v2", HandleWithInputNorm, kLoad},
+      {"jax_cudnn_bn_cuda_linear_moments_v2", HandleWithInputNorm<Moments>, kLoad},
+      {"jax_cudnn_bn_cuda_linear_normalise_v2", HandleWithInputNorm<Normalise>, kLoad},
+      {"jax_cudnn_bn_cuda_linear_gradient_sums_v2", HandleWithInputNorm<GradientSums>, kLoad},
+      {"jax_cudnn_bn_cuda_linear_input_gradient_v3", HandleWithInputNorm<InputGradient<true>>,
+       kLoad},
       {"jax_cudnn_bn_cuda_linear_gradient_sums_v1", HandleWithParameter<Execute<GradientSums>>,
        kLoad},
       {"jax_cudnn_bn_cuda_linear_input_gradient_v1",

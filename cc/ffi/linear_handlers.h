@@ -15,8 +15,9 @@
 // The last one needs its `direct`. In its version 2, `dweights` is float32. y may lie on the
 // residual, and dx on `direct`. With a float32 x, `direct` is never a result.
 //
-// Version 2 of `normalise` takes input_gain, input_centre and input_shift after the weights, each
-// float32 (inputs), and the attribute `input_activation`.
+// Version 3 of that one, and version 2 of the others, take input_gain, input_centre and input_shift
+// after the weights, each float32 (inputs), and the attribute `input_activation`. They then run as
+// if x were that norm's result.
 #pragma once
 
 #include <vector>

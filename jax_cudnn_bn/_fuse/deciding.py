@@ -28,6 +28,14 @@ def refusal(unit: Unit, problem: Problem) -> str | None:
     return found.reason if isinstance(found, route.Apart) and is_left else None
 
 
+def obstacle_to_kernels(unit: Unit, problem: Problem) -> str | None:
+    """The same, where a layer that XLA repeats would not do."""
+    if reason := refusal(unit, problem):
+        return reason
+    found = route.route(unit.primitive.stage, own(unit, problem), Site())
+    return found.reason if isinstance(found, route.Apart) else None
+
+
 def objection(scope: Scope, unit: Unit) -> str | None:
     """Why another library's group or instance norm would not gain from being our call."""
     if not (unit.norm.is_stock and unit.norm.is_per_example) or route.is_pinned(unit.problem):

@@ -114,10 +114,11 @@ class Finding:
         """`default_sharding` stands in if x's type names no mesh."""
         found: list[Step | Apart] = []
         carried: list[Step | Apart] = []
+        before, is_loaded = self.entry.before, next_layer.NAME in self.entry.absorbed
         try:
             for primitive in self.primitives:
                 steps = list(primitive.steps(target, default_sharding))
-                found += steps
+                found += _share(steps, primitive) if is_loaded else steps
                 carried += steps * primitive.is_carrier
         except UnsupportedError as error:
             notes = [f"it raises UnsupportedError: {error}"]
@@ -125,8 +126,7 @@ class Finding:
             on_xla = (step for step in found if isinstance(step, Step) and step.backend == "xla")
             notes = [f"not on our kernels: {step.reasons['cuda']}" for step in on_xla][:1]
         passes = tuple((step.stage, step.backend) for step in found if isinstance(step, Step))
-        before, is_loaded = self.entry.before, next_layer.NAME in self.entry.absorbed
-        if is_loaded or any(obstacle_to_gradient(each.problem) for each in self.primitives):
+        if not is_loaded and any(obstacle_to_gradient(each.problem) for each in self.primitives):
             passes += (("gradient_sums", "xla"),)
         for apart in (step for step in found if isinstance(step, Apart)):
             if not (layer := apart.problem.layers[-1]).noun:
@@ -146,6 +146,15 @@ class Finding:
         return dataclasses.replace(
             self.entry, before=before, passes=passes, notes=tuple(dict.fromkeys(notes))
         )
+
+
+def _share(steps: list[Step | Apart], primitive: _Primitive) -> list[Step | Apart]:
+    """For a norm that the next layer applies, and whose own call does the rest."""
+    return [
+        step
+        for step in steps
+        if isinstance(step, Apart) or (step.stage == "normalise") == primitive.is_carrier
+    ]
 
 
 def _entry(eqn: JaxprEqn, kind: Kind, shape: tuple[int, ...], reason: str | None) -> FusedCall:

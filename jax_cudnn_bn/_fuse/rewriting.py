@@ -84,6 +84,7 @@ _BY_READERS: Patterns = (
 _CONCATENATION: Patterns = (("concatenation", concatenation.repeat_for_backward),)
 _LAST: Patterns = (
     ("concatenation", pieces.repeat_for_backward),
+    (next_layer.NAME, next_layer.absorb_in_training),
     (in_place.NAME, in_place.describe),
 )
 _LISTED = (name for name, _ in (*_ELEMENTWISE, *_LAYERS, *_BY_READERS, *_NEXT_LAYER, *_LAST))
@@ -267,7 +268,7 @@ def _folded(context: Context, unit: Unit, found: Unit) -> Unit:
     if refusal and "max pool" not in unit.absorbed:
         _apply(_LINEAR, context, unit)
         _apply(_NEXT_LAYER, context, unit)
-        if unit.problem.source or unit.is_carried:
+        if unit.problem.source or next_layer.NAME in unit.absorbed:
             return unit
         # XLA fuses the norm as it is.
         before = [name for name in unit.before if name in nvidia.NAMES]

@@ -46,7 +46,7 @@ class MaximumKernels(cuda.CudaFamily):
         if reason := _LINEAR.refusal(stage, problem.bare(problem.dtype), site):
             return reason
         (_, _, inputs, channels), axes = _sizes(problem), _axes(problem)
-        if problem.source and problem.source.without_first_norm() != problem.source:
+        if isinstance(problem.source, Pointwise) and problem.source.loads_norm:
             return "the kernels for a maximum apply no norm as they load"
         if inputs > _MOST_INPUTS or channels > _MOST_CHANNELS:
             return f"it has more than {_MOST_INPUTS} inputs or {_MOST_CHANNELS} outputs"

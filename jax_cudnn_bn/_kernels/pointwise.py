@@ -114,26 +114,27 @@ class PointwiseKernels(cuda.CudaFamily):
 
     def run(self, stage: Stage, problem: Problem, arrays: Arrays) -> Arrays:
         arrays = arrays | {"weights": arrays["weights"].astype(problem.dtype)}
+        inputs = "x", "weights", *INPUT_NORM
         if stage == "moments":
-            given, types = only(arrays, "x", "weights"), cuda.types_of(problem, STATS)
-            return self._call(stage, problem, given, types)
+            return self._call(stage, problem, only(arrays, *inputs), cuda.types_of(problem, STATS))
         if stage == "input_gradient":
-            given = only(arrays, "x", "weights", "direct", "scale", *STATS, *SUMS, "products")
-            # The first version returns the weights' gradient in x's type, the second in float32.
+            given = only(arrays, *inputs, "direct", "scale", *STATS, *SUMS, "products")
             types = cuda.types_of(problem, ("dx", "dweights"))
-            version = 1 if types["dweights"].dtype == problem.dtype else 2
-            return self._call(stage, problem, given, types, version, aliases={2: 0})
+            wanted = types["dweights"]
+            types["dweights"] = (
+                wanted.update(dtype=np.float32) if _layer(problem).loads_norm else wanted
+            )
+            results = self._call(stage, problem, given, types, {list(given).index("direct"): 0})
+            results["dweights"] = results["dweights"].astype(wanted.dtype)
+            return results | _constant_input_norm(arrays)
         arrays = cuda.with_branch_words(problem, arrays)
-        primals = "x", "weights", "branch", "scale", "bias", "mean", "var"
+        primals = *inputs, "branch", "scale", "bias", "mean", "var"
         if stage == "gradient_sums":
             return self._gradient_sums(problem, arrays, primals)
         types = cuda.types_of(problem, cuda.outputs(problem, problem.saved.gate_axis is not None))
-        given = only(arrays, "x", "weights", *INPUT_NORM) | only(arrays, *primals, "residual")
+        given = only(arrays, *primals, "residual")
         aliases = {len(given) - 1: 0} if _overwrites_residual(problem) else None
-        if not (layer := _layer(problem)).loads_norm:
-            return self._call(stage, problem, given, types, aliases=aliases)
-        first = layer.input_activation.name if layer.input_activation else "none"
-        return self._call(stage, problem, given, types, 2, aliases=aliases, input_activation=first)
+        return self._call(stage, problem, given, types, aliases)
 
     def _gradient_sums(self, problem: Problem, arrays: Arrays, primals: tuple[str, ...]) -> Arrays:
         activation, has_residual = problem.norm.activation, problem.norm.has_residual
@@ -166,6 +167,7 @@ class PointwiseKernels(cuda.CudaFamily):
             results["dx"] = results.pop("direct")
             products = _x_times_cotangent(problem, results.pop("products"))
             results["dweights"] = _times_gain(problem, arrays, products)
+            results |= _constant_input_norm(arrays)
         return results | {"dresidual": dz} if has_residual else results
 
     def _call(
@@ -174,12 +176,27 @@ class PointwiseKernels(cuda.CudaFamily):
         problem: Problem,
         given: Arrays,
         types: Any,
-        version: int = 1,
-        **more: Any,
+        aliases: dict[int, int] | None = None,
     ) -> Arrays:
+        layer, attributes = _layer(problem), cuda.attributes(problem, (*given, *types))
+        if layer.loads_norm:
+            first = layer.input_activation
+            attributes["input_activation"] = first.name if first else "none"
+        version = _version(problem, types)
         target, scratch = f"cuda_linear_{stage}_v{version}", self.workspace_bytes(stage, problem)
-        more |= cuda.attributes(problem, (*given, *types))
-        return call_by_name(target, given, types, _buffer_shape, scratch, **more)
+        return call_by_name(
+            target, given, types, _buffer_shape, scratch, aliases=aliases, **attributes
+        )
+
+
+def _version(problem: Problem, types: Any) -> int:
+    if "dweights" not in types:
+        return 2 if _layer(problem).loads_norm else 1
+    return 3 if _layer(problem).loads_norm else 1 if types["dweights"].dtype == problem.dtype else 2
+
+
+def _constant_input_norm(arrays: Arrays) -> Arrays:
+    return {f"d{name}": jnp.zeros_like(array) for name, array in only(arrays, *INPUT_NORM).items()}
 
 
 def _fits_one_block(problem: Problem, planes: int, repeats_product: bool) -> bool:

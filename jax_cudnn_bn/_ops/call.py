@@ -109,13 +109,13 @@ class Surroundings:
 
     Attributes:
       reader: what reads y. XLA can fuse the formula into a lone sum or copy, and perhaps into an
-        "unknown" reader. Any other takes y from "memory".
+        "unknown" reader. A "layer" applies the norm itself. Any other takes y from "memory".
       convolutions: whether there are any, since XLA runs them channels last. They are "seen", or
         only "likely" if x is an image.
       spare: the tensor, if any, that nothing needs after backward, which may write dx over it.
     """
 
-    reader: Literal["memory", "unknown", "sum", "pad", "split", "concatenation"] = "memory"
+    reader: Literal["memory", "unknown", "sum", "pad", "split", "concatenation", "layer"] = "memory"
     convolutions: Convolutions = "none"
     spare: Literal["x", "dy"] | None = None
 

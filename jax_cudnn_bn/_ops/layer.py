@@ -64,14 +64,6 @@ class Layer(abc.ABC):
         """
         return None
 
-    def without_first_norm(self) -> Self:
-        """For a source that starts with a frozen norm, which a gradient takes apart."""
-        return self
-
-    def loaded(self, problem: "Problem", x: jax.Array, arrays: dict[str, jax.Array]) -> jax.Array:
-        """x after that norm."""
-        return x
-
     @abc.abstractmethod
     def __call__(self, problem: "Problem", x: jax.Array, arrays: dict[str, jax.Array]) -> jax.Array:
         """Its formula, in x's type."""

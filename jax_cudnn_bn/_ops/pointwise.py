@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax_cudnn_bn._ops.activations import Activation
 from jax_cudnn_bn._ops.layer import Axes, Layer, Shape, with_channels
 from jax_cudnn_bn._ops.operands import Arrays
 from jax_cudnn_bn._ops.problem import Problem
+from jax_cudnn_bn._ops.stand_in import standing_in
 
 INPUT_NORM = ("input_gain", "input_centre", "input_shift")
 
@@ -38,7 +39,8 @@ class Pointwise(Layer):
     Attributes:
       dtype: that of the weights and their gradient. They are rounded to x's for the product.
       precision: that of the layer that it stands for.
-      loads_norm: whether x first becomes `input_activation(gain (x - centre) + shift)`.
+      loads_norm: whether x first becomes `input_activation(gain (x - centre) + shift)`. x then
+        stands in for that, and carries its derivatives, so the norm has a backward pass of its own.
     """
 
     mixes_channels = True
@@ -56,18 +58,14 @@ class Pointwise(Layer):
     def parameters(self) -> tuple[str, ...]:
         return ("weights", *INPUT_NORM * self.loads_norm)
 
-    def without_first_norm(self) -> Self:
-        return dataclasses.replace(self, loads_norm=False, input_activation=None)
-
-    def loaded(self, problem: Problem, x: jax.Array, arrays: Arrays) -> jax.Array:
-        if not self.loads_norm:
-            return x
+    def _loaded(self, problem: Problem, x: jax.Array, arrays: Arrays) -> jax.Array:
         gain, centre, shift = (problem.spread(arrays[name]) for name in INPUT_NORM)
-        z = ((x.astype(gain.dtype) - centre) * gain + shift).astype(x.dtype)
-        return self.input_activation(z) if self.input_activation else z
+        z = ((x.astype(gain.dtype) - centre) * gain + shift).astype(problem.dtype)
+        h = self.input_activation(z) if self.input_activation else z
+        return standing_in(h.astype(x.dtype), x)
 
     def __call__(self, problem: Problem, x: jax.Array, arrays: Arrays) -> jax.Array:
-        x = self.loaded(problem, x, arrays)
+        x = self._loaded(problem, x, arrays) if self.loads_norm else x
         (axis,), spatial = problem.norm.channel_axes, x.ndim - 2
         rows, weights = jnp.moveaxis(x, axis, -1), arrays["weights"].astype(x.dtype)
         # In a derivative of the statistics, x is wider than the layer's own.

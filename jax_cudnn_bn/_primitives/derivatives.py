@@ -112,13 +112,6 @@ def _in_two_calls(
     return results | stages.inference(given, last.replace(source=None, layer=Identity()))
 
 
-def _after_first_norm(primitive: StagePrimitive, call: Call, arrays: Arrays) -> Arrays:
-    assert call.source
-    rest = call.replace(source=call.source.without_first_norm())
-    x = call.source.loaded(Problem.of(call, arrays), arrays["x"], arrays)
-    return primitive(without(arrays, *set(call.parameters) - set(rest.parameters)) | {"x": x}, rest)
-
-
 def _in_plain_jax(call: Call, arrays: Arrays) -> Arrays:
     assert call.source
     z = call.source(Problem.of(call, arrays), arrays["x"], arrays)
@@ -194,8 +187,6 @@ def _jvp_by_kernels(
 ) -> tuple[Arrays, Arrays]:
     if call.layer and (parts := call.layer.without_last_norm(arrays["x"].dtype)):
         return _jvp_of(functools.partial(_in_two_calls, primitive, call, *parts), arrays, tangents)
-    if call.source and call.source.without_first_norm() != call.source:
-        return _jvp_of(functools.partial(_after_first_norm, primitive, call), arrays, tangents)
     if route.obstacle_to_gradient(problem := Problem.of(call, arrays)):
         return _jvp_of(functools.partial(_in_plain_jax, call), arrays, tangents)
     call = route.for_backward(primitive.stage, problem).call

@@ -201,23 +201,24 @@ def test_hard_inputs_are_within_twice_the_error_of_the_layers_apart(kind, epilog
         assert error <= max(2 * apart[name], 1e-5), name
 
 
+@each_mode
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize(("inputs", "first"), [(24, None), (72, "relu"), (128, "relu6")])
-def test_a_frozen_norm_on_the_load_side(inputs, first, dtype):
+def test_a_norm_on_the_load_side_gives_the_bits_of_a_stored_one(inputs, first, dtype, mode):
     rows, rng = 40_067 if harness.has_gpu() else 150, np.random.default_rng(1)
-    call, arrays, _ = frozen(*draw(rows, inputs, 136, dtype, activation="relu", cotangents=1))
+    call, arrays, launches = mode(*draw(rows, inputs, 136, dtype, activation="relu", cotangents=1))
     gain, centre, shift = np.float32(rng.normal([[0], [50], [1]], 2, (3, inputs)))
+    shift[0] = 100  # So that the sums shift this input.
     x = rng.normal(centre, 2, (rows, inputs)).astype(dtype)
+    h = np.float32((x.astype(np.float32) - centre).astype(np.float64) * gain + shift)
+    h = h.clip(0 if first else None, {"relu6": 6}.get(first)).astype(dtype)
     activation = norm_of((1,), dtype, first, False, 0, "").activation
     layer = dataclasses.replace(call.source, loads_norm=True, input_activation=activation)
-    given = operands.without(arrays, "dy") | {"x": x}
-    given |= zip(INPUT_NORM, (gain, centre, shift), strict=True)
-    outcome = harness.run(lambda given: inference(given, call.replace(source=layer)), given)
-    assert outcome.launches == {"cuda_linear_normalise": 1}
-    h = (x.astype(np.float64) - centre) * gain + shift
-    wanted = exact(call, arrays | {"x": h.clip(0 if first else None, {"relu6": 6}.get(first))})["y"]
-    rounding = float(jnp.finfo("float16" if dtype == "float32" else dtype).eps)
-    assert distance(outcome.result["y"], wanted) < rounding * np.linalg.norm(wanted)
+    given = arrays | {"x": x} | dict(zip(INPUT_NORM, (gain, centre, shift), strict=True))
+    loaded = harness.run(functools.partial(step, call.replace(source=layer)), given)
+    stored = harness.run(functools.partial(step, call), arrays | {"x": h})
+    assert loaded.launches == stored.launches == launches
+    jax.tree.map(np.testing.assert_array_equal, loaded.result, stored.result)
 
 
 def test_constant_rows_give_the_bias_and_no_variance():

@@ -76,7 +76,8 @@ void LinearCorrect(BN_PARAMETER Parameters p) {
     StoreWeights<Type>(plan, 1, input, column, rest);
   });
   const Multiplier<Type> multiplier(plan, seat);
-  ring.ForEachTile(plan, seat, inputs, [&](const Tile& tile) BN_INLINE {
+  const auto load = [&](const Tile& tile) BN_INLINE { inputs.Normalise<Type>(tile); };
+  ring.ForEachTile(plan, seat, inputs, load, [&](const Tile& tile) BN_INLINE {
     WriteTile<Type>(p, seat, multiplier, unit, own, tile);
   });
 }

@@ -36,7 +36,7 @@ struct Problem {
   float epsilon;
   Wide wide = {};  // Only beside bfloat16.
   bool wide_dweights = false;
-  // Only for `Normalise`, whose x may go through a frozen norm and this: none, a ReLU or a ReLU6.
+  // x may go through a norm and this: none, a ReLU or a ReLU6. dx is then the result's cotangent.
   std::optional<Activation> input_activation = {};
 };
 

@@ -84,12 +84,13 @@ BN_KERNEL(kMeasuringGroups* kGroupThreads)
 void LinearMoments(BN_PARAMETER SheetParameters p) {
   const SheetPlan& plan = p.plan;
   Queue<false> queue(p);
+  FillInputTable(p);
   LoadSheet<Type>(p);
   SyncBlock();
   BandMoments<Eight<Type>> moments(plan);
 #pragma unroll 1
   for (Bands<false> bands(plan); bands.Exists(); bands.ToNext()) {
-    moments.Add(bands.Get(), NextProduct<Type>(plan, queue, [](int, auto&) {}));
+    moments.Add(bands.Get(), NextProduct<Type>(p, queue));
   }
 
   // A warp leaves its totals where its queue was.

@@ -29,7 +29,7 @@ struct Beside : NothingBeside<Type> {
   bool wide;
 };
 
-BN_DEVICE void FillTables(const SheetParameters& p) {
+BN_DEVICE void FillChannelTable(const SheetParameters& p) {
   const Buffers& b = p.buffers;
   if (const int column = ThreadIndex(); column < kSheetColumns) {
     const int channel = FirstChannel(p.plan) + column;
@@ -38,36 +38,6 @@ BN_DEVICE void FillTables(const SheetParameters& p) {
     InTable(p.plan, kGain, column) = own.gain;
     InTable(p.plan, kBias, column) = own.bias;
   }
-  const int inputs = (p.plan.bytes - p.plan.input_table) / sizeof(Affine);
-#pragma unroll 1
-  for (int input = ThreadIndex(); input < inputs; input += BlockThreads()) {
-    Affine own{};
-    if (input < p.problem.inputs) {
-      own = {b.input_centre[input], b.input_gain[input], b.input_shift[input]};
-    }
-    (&SharedAt<Affine>(p.plan.input_table))[input] = own;
-  }
-}
-
-// The input's norm and activation, on a stretch as `Queue` hands it out.
-template <typename Type>
-BN_DEVICE void NormaliseInputs(const SheetParameters& p, int stretch, uint32_t (&words)[4][4]) {
-  if (!p.buffers.input_gain) return;
-  const int activation = p.problem.input_activation->index;
-  const float least = activation == kIndexOf<None> ? -INFINITY : 0;
-  const float most = activation == kIndexOf<Relu6> ? 6 : INFINITY;
-  const Affine* const table = &SharedAt<Affine>(p.plan.input_table) +
-                              (stretch * kStretchBytes + LaneIndex() % 4 * 4) / kBytesOf<Type>;
-  Unrolled<16>([&](int i) {
-    uint32_t& word = words[i / 4][i % 4];
-    float values[2];
-    Type::Widen(word, values);
-    Unrolled<kLanesOfWord<Type>>([&](int lane) {
-      const float h = table[i / 2 * kLanesOf<Type> + lane](values[lane]);
-      values[lane] = Smaller(Larger(h, least), most);
-    });
-    word = Type::Narrow(values);
-  });
 }
 
 // The cache must keep a line until both its halves have been moved.
@@ -99,9 +69,7 @@ BN_DEVICE void WriteBand(const SheetParameters& p, const Epilogue& epilogue, con
                           CachePolicy::Keep(), band.Has(half));
     });
   });
-  const SheetResults product = NextProduct<Element>(
-      p.plan, queue,
-      [&](int stretch, auto& words) BN_INLINE { NormaliseInputs<Element>(p, stretch, words); });
+  const SheetResults product = NextProduct<Element>(p, queue);
 
   uint32_t gates[2] = {};
   Unrolled<kParts>([&](int part) BN_INLINE {
@@ -138,7 +106,8 @@ template <typename Type>
 BN_KERNEL(kWritingGroups* kGroupThreads)
 void LinearNormalise(BN_PARAMETER SheetParameters p) {
   Queue<true> queue(p);
-  FillTables(p);
+  FillChannelTable(p);
+  FillInputTable(p);
   LoadSheet<Type>(p);
   SyncBlock();
   Specialise<AllActivations>(

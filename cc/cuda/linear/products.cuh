@@ -21,8 +21,10 @@ BN_DEVICE bool ChooseShift(const Parameters& p) {
     Unrolled<kSamples>([&](int sample) {
       // Odd steps, so that the samples do not all share a position in their images.
       const int64_t row = (p.problem.rows / kSamples | 1) * sample;
-      const float value =
-          ElementOf<Type>(p.buffers.x, (row < p.problem.rows ? row : 0) * inputs + input);
+      float value = ElementOf<Type>(p.buffers.x, (row < p.problem.rows ? row : 0) * inputs + input);
+      if (p.buffers.input_gain) {
+        value = Rounded<Type>(InputNorm(p.problem)(InputAffine(p.buffers, input), value));
+      }
       lowest = fminf(lowest, value);
       highest = fmaxf(highest, value);
     });

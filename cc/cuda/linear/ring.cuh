@@ -1,7 +1,7 @@
 // A block's way through its tiles, and how x comes into the ring of stages.
 #pragma once
 
-#include "cuda/linear/block.cuh"
+#include "cuda/linear/input_norm.cuh"
 
 namespace bn::cuda::linear {
 
@@ -52,11 +52,13 @@ class Ring {
   }
 
   // For a block whose threads all fetch, and are done with a tile when `use(tile)` returns.
-  template <typename Fetch, typename Use>
-  BN_DEVICE void ForEachTile(const Plan& plan, const Seat& seat, Fetch fetch, Use use) {
+  // `load(tile)` may change a thread's own packets.
+  template <typename Fetch, typename Load, typename Use>
+  BN_DEVICE void ForEachTile(const Plan& plan, const Seat& seat, Fetch fetch, Load load, Use use) {
 #pragma unroll 1
     for (Tile tile(plan, seat); tile.Exists(plan); tile.ToNext(plan)) {
       AwaitOldest(plan);
+      load(tile);
       SyncBlock();
       FetchNext(plan, fetch);
       use(tile);
@@ -99,6 +101,28 @@ class InputShare {
     ForEach(tile.stage(), plan.tile_rows, [&](int row, Packet& slot) {
       StartPacketCopyOrZeros(&slot, source, row < rows);
       source += plan.input_rows * per_row;
+    });
+  }
+
+  // Applies x's norm to them, once they have arrived.
+  template <typename Type>
+  BN_DEVICE void Normalise(const Tile& tile) const {
+    if (!p_.buffers.input_gain) return;
+    const InputNorm norm(p_.problem);
+    const auto own = [&](const float* vector) {
+      Packet packets[2] = {};
+      Unrolled<kLanesOf<Type> / 4>([&](int i) {
+        LoadConstantPacket(vector + PacketInRow() * kLanesOf<Type> + 4 * i, packets[i].words, true);
+      });
+      return Widen<Type>(!kIsFloat<Type>, packets, packets + 1);
+    };
+    const Lanes<Type> centre = own(p_.buffers.input_centre), gain = own(p_.buffers.input_gain),
+                      shift = own(p_.buffers.input_shift);
+    ForEach(tile.stage(), tile.Rows(p_.plan), [&](int, Packet& slot) {
+      Lanes<Type> x = Widen<Type>(slot);
+      ForEachLane<Type>(
+          [&](int lane) { x[lane] = norm({centre[lane], gain[lane], shift[lane]}, x[lane]); });
+      slot = Narrow(x);
     });
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/common/warpgroups.cuh"
+#include "cuda/linear/input_norm.cuh"
 #include "cuda/linear/queue.cuh"
 
 namespace bn::cuda::linear {
@@ -92,14 +93,42 @@ BN_DEVICE void MultiplyStretch(const SheetPlan& plan, int stretch, const uint32_
 #endif
 }
 
-// Of the queue's next band. `load(stretch, words)` may change x on its way.
-template <typename Type, typename AnyQueue, typename Load>
-BN_DEVICE SheetResults NextProduct(const SheetPlan& plan, AnyQueue& queue, Load load) {
+// A barrier must follow.
+BN_DEVICE void FillInputTable(const SheetParameters& p) {
+  const int inputs = (p.plan.bytes - p.plan.input_table) / sizeof(Affine);
+#pragma unroll 1
+  for (int input = ThreadIndex(); input < inputs; input += BlockThreads()) {
+    (&SharedAt<Affine>(p.plan.input_table))[input] =
+        input < p.problem.inputs ? InputAffine(p.buffers, input) : Affine{};
+  }
+}
+
+// On a stretch as `Queue` hands it out.
+template <typename Type>
+BN_DEVICE void NormaliseInputs(const SheetParameters& p, int stretch, uint32_t (&words)[4][4]) {
+  if (!p.buffers.input_gain) return;
+  const InputNorm norm(p.problem);
+  const Affine* const table = &SharedAt<Affine>(p.plan.input_table) +
+                              (stretch * kStretchBytes + LaneIndex() % 4 * 4) / kBytesOf<Type>;
+  Unrolled<16>([&](int i) {
+    uint32_t& word = words[i / 4][i % 4];
+    float values[2];
+    Type::Widen(word, values);
+    Unrolled<kLanesOfWord<Type>>(
+        [&](int lane) { values[lane] = norm(table[i / 2 * kLanesOf<Type> + lane], values[lane]); });
+    word = Type::Narrow(values);
+  });
+}
+
+// Of the queue's next band.
+template <typename Type, typename AnyQueue>
+BN_DEVICE SheetResults NextProduct(const SheetParameters& p, AnyQueue& queue) {
+  const SheetPlan& plan = p.plan;
   SheetResults results;
   const auto multiply = [&](int stretch, auto adds) BN_INLINE {
     uint32_t left[4][4];
     queue.Take(left);
-    load(stretch, left);
+    NormaliseInputs<Type>(p, stretch, left);
     Unrolled<16>([&](int i) { left[i / 4][i % 4] = Type::Factor(left[i / 4][i % 4]); });
     MultiplyStretch<Type, decltype(adds)::value>(plan, stretch, left, results);
   };

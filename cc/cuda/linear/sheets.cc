@@ -11,7 +11,7 @@ namespace {
 constexpr int kFloatBytes = sizeof(float);
 
 // `tables` is for each channel, in floats.
-SheetPlan LayOut(const Problem& problem, int groups, int most_columns, int tables, bool has_norm) {
+SheetPlan LayOut(const Problem& problem, int groups, int most_columns, int tables) {
   SheetPlan plan{groups};
   plan.sheets = CeilDiv(problem.channels, most_columns);
   plan.columns = RoundUp(CeilDiv(problem.channels, plan.sheets), kWarpColumns);
@@ -23,6 +23,7 @@ SheetPlan LayOut(const Problem& problem, int groups, int most_columns, int table
   append(plan.columns * depth_bytes + (kSheetColumns - plan.columns) * kPacketBytes);
   plan.queues = append(groups * kGroupWarps * kQueueSlots * kSlotBytes);
   plan.channel_table = append(tables * kSheetColumns * kFloatBytes);
+  const bool has_norm = problem.input_activation.has_value();
   plan.input_table = append(has_norm * depth_bytes / BytesOf(problem.type) * kPacketBytes);
   return plan;
 }
@@ -53,14 +54,13 @@ SheetPlan Choose(const Problem& problem, int most_groups, int64_t most_row_block
 SheetPlan PlanMoments(const Problem& problem, int64_t workspace_bytes, const DeviceLimits& device) {
   const int64_t summaries = workspace_bytes / kPacketBytes / problem.channels;
   return Choose(problem, kMeasuringGroups, summaries, device, [&](int groups, int columns) {
-    return LayOut(problem, groups, columns, groups * kGroupWarps, false);
+    return LayOut(problem, groups, columns, groups * kGroupWarps);
   });
 }
 
 SheetPlan PlanNormalise(const Problem& problem, const DeviceLimits& device) {
-  return Choose(problem, kWritingGroups, kMostTiles, device, [&](int groups, int columns) {
-    return LayOut(problem, groups, columns, 3, problem.input_activation.has_value());
-  });
+  return Choose(problem, kWritingGroups, kMostTiles, device,
+                [&](int groups, int columns) { return LayOut(problem, groups, columns, 3); });
 }
 
 }  // namespace bn::cuda::linear

@@ -173,14 +173,16 @@ BN_DEVICE void PullBack(const Parameters& p, const Epilogue& epilogue,
 }
 
 // The steps that all warps take, with the same barriers. `fetch()` may refill the stage that was
-// finished last, and `finish(tile)` has all of the g that `start(tile)` made.
-template <typename Fetch, typename Start, typename Shift, typename Finish>
-BN_DEVICE void KeepInStep(const Plan& plan, const Seat& seat, bool shifts, Fetch fetch, Start start,
-                          Shift shift, Finish finish) {
+// finished last, `load(tile)` may change a thread's own packets of x, and `finish(tile)` has all of
+// the g that `start(tile)` made.
+template <typename Fetch, typename Load, typename Start, typename Shift, typename Finish>
+BN_DEVICE void KeepInStep(const Plan& plan, const Seat& seat, bool shifts, Fetch fetch, Load load,
+                          Start start, Shift shift, Finish finish) {
   Tile previous;
 #pragma unroll 1
   for (Tile tile(plan, seat);; tile.ToNext(plan)) {
     Ring::AwaitOldest(plan);
+    if (plan.ahead > 0 && tile.Exists(plan)) load(tile);
     SyncRoles();
     fetch();
     if (previous.Exists(plan)) {
@@ -194,6 +196,7 @@ BN_DEVICE void KeepInStep(const Plan& plan, const Seat& seat, bool shifts, Fetch
     // With only two stages, it was this very tile that was fetched.
     if (plan.ahead == 0) {
       AwaitCopies<0>();
+      load(tile);
       SyncRoles();
     }
     start(tile);
@@ -228,6 +231,7 @@ void LinearSums(BN_PARAMETER Parameters p) {
     const Multiplier<Type> multiplier(plan, seat);
     const auto affine = AffineAt<Eight<Type>>(plan, seat.column);
     CotangentSums<Eight<Type>> sums{};
+    const auto load = [&](const Tile& tile) BN_INLINE { inputs.Normalise<Type>(tile); };
     const auto shift = [&](const Tile& tile) BN_INLINE { SubtractShift<Type>(plan, inputs, tile); };
     const auto finish = [&](const Tile& tile) BN_INLINE {
       if constexpr (!kIsFloat<Type>) {
@@ -245,7 +249,7 @@ void LinearSums(BN_PARAMETER Parameters p) {
         PullBack<Type, decltype(tag)>(p, InLanesOf<Type>(e), multiplier, affine, tile.stage(),
                                       place, sums);
       };
-      KeepInStep(plan, seat, shifts, fetch_next, start, shift, finish);
+      KeepInStep(plan, seat, shifts, fetch_next, load, start, shift, finish);
     });
     Unrolled<kLanes>([&](int lane) {
       const Pair<float> sum{SumOverQuads(sums.rounded[lane]),
@@ -255,7 +259,7 @@ void LinearSums(BN_PARAMETER Parameters p) {
   } else {
     SumProducts<Type>(p, Strips(plan, seat), [&](auto multiply) BN_INLINE {
       const auto nothing = [](auto...) {};
-      KeepInStep(plan, seat, shifts, nothing, nothing, nothing, multiply);
+      KeepInStep(plan, seat, shifts, nothing, nothing, nothing, nothing, multiply);
     });
   }
 

@@ -1,7 +1,5 @@
 """A frozen norm that cannot be folded is applied as the merged layer's kernel stores."""
 
-import functools
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -189,47 +187,6 @@ def test_such_a_layer_in_every_scheme(only_inference_pays, host_kernels, scheme)
     x = normal(0, (8, 40, 16), BF16)
     unfused, exact = (schemes.run(scheme, unit, x, PARAMETERS).result for x in (x, widened(x)))
     assert_as_accurate(schemes.run(scheme, unit, x, PARAMETERS, bn.fuse).result, unfused, exact)
-
-
-def unfolded(function):
-    return bn.fuse(function, disable=("fold",))
-
-
-def bottleneck(x, parameters, axis_name=None, activation=nn.relu):
-    first = {name: parameters[name][: x.shape[-1]] for name in VECTORS}
-    return unit(activation(norm(x, first)), parameters)
-
-
-@small_layers
-@pytest.mark.parametrize("scheme", [s for s in schemes.ALL if "shared" not in s])
-def test_the_layer_applies_a_frozen_norm_as_it_loads(host_kernels, scheme):
-    x = normal(0, (8, 40, 16), BF16)
-    first, _ = unfolded(bottleneck).report(x, PARAMETERS).calls
-    assert first.absorbed == ("relu", "next layer") and {*INFERRED} <= {*first.passes}
-    unfused, exact = (schemes.run(scheme, bottleneck, x, PARAMETERS) for x in (x, widened(x)))
-    outcome = schemes.run(scheme, bottleneck, x, PARAMETERS, unfolded)
-    assert_as_accurate(outcome.result, unfused.result, exact.result)
-
-
-@small_layers
-@pytest.mark.parametrize("name", ["plain", *TRANSFORMATIONS])
-def test_a_loaded_norm_under_other_transformations(name):
-    transform = TRANSFORMATIONS.get(name, lambda function: function)
-    outcome = compare(transform(unfolded(bottleneck)), transform(bottleneck), X, PARAMETERS)
-    assert name != "plain" or outcome.launches == {"cuda_linear_normalise": 1}
-
-
-@pytest.mark.extension
-@pytest.mark.parametrize(
-    ("activation", "inputs", "note"),
-    [(nn.relu, 64, "in a gradient"), (nn.silu, 64, "not apply silu"), (nn.relu, 256, "128 inputs")],
-)
-def test_where_it_loads_a_norm_nothing_else_passes_over_x(activation, inputs, note):
-    function = bn.fuse(functools.partial(bottleneck, activation=activation))
-    x, parameters = large(inputs=inputs)
-    assert note in bn.report(function, x, parameters, platform="cuda").calls[0].notes[0]
-    passes = Program(function, x, parameters).others(x.size)
-    assert passes == ({} if note == "in a gradient" else {"fusion": 1})
 
 
 @pytest.mark.parametrize(("inputs", "way"), [(64, "linear"), (256, "fold")])
