@@ -56,6 +56,7 @@ def test_the_programs_meet_every_pattern(monkeypatch):
         "stock",
     }
     unmet |= {"shared max pool", "instance norm", "doubling", "maximum with its layer"}
+    unmet.add("next layer in training")
     phrases = {
         "padding": "padded evenly",
         "explicit pad": "has moved into the next convolution",
@@ -83,6 +84,8 @@ def test_the_programs_meet_every_pattern(monkeypatch):
                 unmet.discard("input activation")
             if "linear" in call.before and "maximum" in call.absorbed:
                 unmet.discard("maximum with its layer")
+            if "next layer" in call.absorbed and ("backward", "cuda") in call.passes:
+                unmet.discard("next layer in training")
             unmet -= {name for name, phrase in phrases.items() if phrase in notes}
             calls.append(call)
         if not unmet:

@@ -568,6 +568,16 @@ def _maybe(rng, chance, options):
     return [rng.choice(options)] if rng.random() < chance else []
 
 
+def _widened(s, shares=False):
+    """A layer too wide for a projection, and its norm. A few of their channels go on."""
+    copies = 17
+    weights = jnp.concatenate([jnp.roll(_weights(s), shift, 0) for shift in range(copies)], 1)
+    scale, bias = (jnp.tile(s.p[name], copies) for name in ("scale", "bias"))
+    z = s.h @ weights.astype(s.h.dtype)
+    y, _ = bn.batch_norm_training(z, scale, bias, axis_name=s.axis_name, activation="silu")
+    return s.to(jnp.sin(y[..., ::copies]), *[s.h] * shares)
+
+
 def _norm_with_activation(rng):
     kinds = [STOCK_NORMS, NORMS, NORMS[:1], STOCK_NORMS[:1], [_frozen]]
     return [*_maybe(rng, 0.85, rng.choice(kinds)), *_maybe(rng, 0.7, ACTIVATIONS)]
@@ -626,6 +636,11 @@ def block(rng):
         return [*steps, *maybe(0.3, READERS)]
     if rng.random() < 0.12:  # A decoder's step up.
         return [_start_block, *_norm_with_activation(rng), rng.choice(_AFTER_DOUBLINGS)]
+    if rng.random() < 0.12:  # The end of a bottleneck.
+        first = [rng.choice(rng.choice([NORMS, STOCK_NORMS, NORMS[:1], STOCK_NORMS[:1]]))]
+        first += maybe(0.8, [on_h(jax.nn.relu), on_h(jax.nn.relu6)] * 20 + ACTIVATIONS)
+        last = functools.partial(_widened, shares=rng.random() < 0.15)
+        return [_start_block, *maybe(0.3, LAYERS), *first, *maybe(0.1, BETWEEN), last]
     if rng.random() < 0.2:  # A group or instance norm, as in a diffusion model.
         before = [*maybe(0.4, LAYERS + DEPTHWISE), *maybe(0.1, ACTIVATIONS), *maybe(0.6, BIASES)]
         before += maybe(0.5, [lambda s: s.to(s.h + _embedding(s, 2))])
