@@ -191,9 +191,13 @@ void Backward(const Problem& problem, const Buffers& buffers, void* stream) {
   p.packets = Divisor(bytes / kPacketBytes);
   p.pitch = bytes + kPacketBytes;
   const int warps = p.teams * p.team_warps, part_bytes = problem.weights() * sizeof(float);
-  p.tiling = TilingFor(problem, CurrentDevice(), 0, kOctet * p.pitch, kMostWarps / warps);
-  p.tiling.blocks = std::min<int64_t>(p.tiling.blocks, buffers.workspace.bytes / part_bytes);
-  if (p.tiling.blocks == 0) throw InvalidArgument("the workspace must hold the weights' gradient");
+  const int64_t parts = buffers.workspace.bytes / part_bytes;
+  if (parts == 0) throw InvalidArgument("the workspace must hold the weights' gradient");
+  // Few blocks need no small tiles to share.
+  DeviceLimits device = CurrentDevice();
+  device.multiprocessors = std::min<int64_t>(device.multiprocessors, parts);
+  p.tiling = TilingFor(problem, device, 0, kOctet * p.pitch, kMostWarps / warps);
+  p.tiling.blocks = std::min<int64_t>(p.tiling.blocks, parts);
   const int shared_bytes = std::max(p.tiling.bytes, p.teams > 1 ? part_bytes : 0);
   Launch(KernelFor(problem.type, panels), p, {p.tiling.blocks, warps * kWarpThreads, shared_bytes},
          stream);
