@@ -108,7 +108,9 @@ def test_a_small_stem_stays_with_cudnn(shape, is_taken):
 
 
 @pytest.mark.default_sizes
-@pytest.mark.parametrize(("width", "is_taken"), [(256, False), (2048, True)])
+@pytest.mark.parametrize(
+    ("width", "is_taken"), [(256, False), (2048, True), (2049, False), (65_537, True)]
+)
 def test_a_tiny_norm_is_taken_only_beside_a_large_one(width, is_taken):
     layers = (part for n in (16, width) for part in (nn.Dense(n), nn.BatchNorm(False), nn.relu))
     assert [bool(call.passes) for call in linen_calls((64, 8), *layers)] == [is_taken] * 2

@@ -26,6 +26,8 @@ def repeat_for_backward(context: Context, unit: Unit) -> None:
     node = head and graph.producer(head.start)
     if not unit.is_training or unit.problem.source or not head or not node or not _joins(node):
         return
+    if unit.problem.surroundings.reader == "unknown":  # What follows keeps as much again.
+        return
     axis = node.eqn.params["dimension"]
     found = _pieces(graph, node)
     if not _are_mostly_shared(found, axis):

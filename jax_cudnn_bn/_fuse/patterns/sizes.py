@@ -9,10 +9,11 @@ from collections.abc import Collection
 from jax_cudnn_bn._fuse import deciding
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.unit import Unit
-from jax_cudnn_bn._kernels import layout, route
+from jax_cudnn_bn._kernels import cuda, layout, route
 
 # For the largest norm in a function.
 _LEAST_ELEMENTS = 1 << 17
+_LEAST_ODD_ELEMENTS = 1 << 22  # With channels that fill no whole packets.
 # For a norm with no layer beside it.
 _LEAST_BYTES = 4 << 20
 _LEAST_BYTES_AT_LOW_GAIN = 16 << 20  # With channels first, or with no activation to merge.
@@ -21,8 +22,7 @@ _LEAST_GROUP_NORM_ELEMENTS = 4 << 20
 
 def objection_to_all(context: Context, units: Collection[Unit]) -> str | None:
     """Beside a large norm, the small ones' few microseconds are worth the memory that they save."""
-    sizes = [context.scope.size_of(unit.tail.start) for unit in units]
-    are_tiny = all(isinstance(size, int) and size < _LEAST_ELEMENTS for size in sizes)
+    are_tiny = all(_is_tiny(context, unit) for unit in units)
     are_free = all(unit.norm.is_stock and not route.is_pinned(unit.problem) for unit in units)
     if are_tiny and are_free and not context.scope.ignores_sizes:
         return "it is too small for a kernel to pay, as are all the norms beside it"
@@ -44,6 +44,14 @@ def objection(context: Context, unit: Unit) -> str | None:
     if not scope.is_large(x, problem.dtype, least):
         return "it is too small for a kernel to pay, with no layer beside it"
     return None
+
+
+def _is_tiny(context: Context, unit: Unit) -> bool:
+    size = context.scope.size_of(unit.tail.start)
+    if not isinstance(size, int):
+        return False
+    is_odd = unit.problem.stats_shape[-1] % cuda.LANES
+    return size < (_LEAST_ODD_ELEMENTS if is_odd else _LEAST_ELEMENTS)
 
 
 def _is_alone(context: Context, unit: Unit) -> bool:
