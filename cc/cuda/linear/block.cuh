@@ -21,6 +21,9 @@ using Kernel = void (*)(Parameters);
 template <typename Type>
 inline constexpr bool kIsFloat = std::is_same_v<Type, Float32>;
 
+template <typename Type>
+inline constexpr int kLanesOfWord = kLanesOf<Type> / 4;
+
 // The type of a thread's eight lanes. In float32, they treat every tensor as a wide one.
 template <typename Type>
 using Eight = std::conditional_t<kIsFloat<Type>, BFloat16, Type>;

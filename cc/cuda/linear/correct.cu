@@ -52,6 +52,7 @@ void LinearCorrect(BN_PARAMETER Parameters p) {
   const Seat seat(plan);
   const InputShare inputs(p);
   Ring ring(plan, seat, inputs);
+  FillInputTable(p);
   const int width = p.problem.inputs;
   // The algebra kernel leaves Q, which is symmetric.
   const auto entries = [&](int input, int column) {
@@ -76,6 +77,7 @@ void LinearCorrect(BN_PARAMETER Parameters p) {
     StoreWeights<Type>(plan, 1, input, column, rest);
   });
   const Multiplier<Type> multiplier(plan, seat);
+  SyncBlock();
   const auto load = [&](const Tile& tile) BN_INLINE { inputs.Normalise<Type>(tile); };
   ring.ForEachTile(plan, seat, inputs, load, [&](const Tile& tile) BN_INLINE {
     WriteTile<Type>(p, seat, multiplier, unit, own, tile);

@@ -8,7 +8,7 @@ namespace bn::cuda::linear {
 // These walk the rows.
 SheetKernel MomentsKernel(DataType type);
 SheetKernel NormaliseKernel(DataType type);
-Kernel SumsKernel(DataType type);
+Kernel SumsKernel(DataType type, bool loads_norm);
 Kernel CorrectKernel(DataType type);
 
 // These work on what the others leave, and have a fixed size of block.

@@ -36,6 +36,7 @@ void Enqueue(const Problem& problem, const Buffers& buffers, Workspace workspace
 Work WorkOf(Pass pass, const Problem& problem, const Buffers& b, Workspace workspace) {
   Work work{pass, problem.rows, problem.inputs, problem.channels, BytesOf(problem.type)};
   work.workspace_bytes = workspace.bytes;
+  work.loads_norm = b.input_gain != nullptr;
   const bool is_float = problem.type == DataType::kFloat32;
   const Wide wide = is_float ? Wide{true, true, true} : problem.wide;
   const int residual = b.residual ? 1 + wide.residual : 0;
@@ -60,7 +61,7 @@ void Enqueue(Pass pass, const Problem& problem, const Buffers& buffers, Workspac
   const Parameters p{problem, buffers, workspace.data, plan, EpilogueOf(problem, buffers)};
   const DataType type = problem.type;
   if (pass == Pass::kSums) {
-    Launch(SumsKernel(type), p, plan.grid(), stream);
+    Launch(SumsKernel(type, buffers.input_gain), p, plan.grid(), stream);
     const int columns = problem.channels + problem.inputs + 1;
     Launch(MergeSumsKernel(type), p, {columns, kSmallThreads, kSmallThreads * kPacketBytes},
            stream);
@@ -82,7 +83,8 @@ void LoadKernels() {
         LoadKernel(kernel, device);
       }
       for (const Kernel kernel :
-           {SumsKernel(type), MergeSumsKernel(type), AlgebraKernel(type), CorrectKernel(type)}) {
+           {SumsKernel(type, false), SumsKernel(type, true), MergeSumsKernel(type),
+            AlgebraKernel(type), CorrectKernel(type)}) {
         LoadKernel(kernel, device);
       }
     }

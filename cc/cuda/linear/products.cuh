@@ -23,7 +23,7 @@ BN_DEVICE bool ChooseShift(const Parameters& p) {
       const int64_t row = (p.problem.rows / kSamples | 1) * sample;
       float value = ElementOf<Type>(p.buffers.x, (row < p.problem.rows ? row : 0) * inputs + input);
       if (p.buffers.input_gain) {
-        value = Rounded<Type>(InputNorm(p.problem)(InputAffine(p.buffers, input), value));
+        value = InputNorm<Type>(p.problem)(value, InputAffine(p.buffers, input));
       }
       lowest = fminf(lowest, value);
       highest = fmaxf(highest, value);

@@ -108,21 +108,22 @@ class InputShare {
   template <typename Type>
   BN_DEVICE void Normalise(const Tile& tile) const {
     if (!p_.buffers.input_gain) return;
-    const InputNorm norm(p_.problem);
-    const auto own = [&](const float* vector) {
-      Packet packets[2] = {};
-      Unrolled<kLanesOf<Type> / 4>([&](int i) {
-        LoadConstantPacket(vector + PacketInRow() * kLanesOf<Type> + 4 * i, packets[i].words, true);
-      });
+    const InputNorm<Type> norm(p_.problem);
+    const auto own = [&](int row) {
+      const int input = row * p_.plan.depth + PacketInRow() * kLanesOf<Type>;
+      const auto* packets = &SharedAt<Packet>(p_.plan.input_table + input * sizeof(float));
       return Widen<Type>(!kIsFloat<Type>, packets, packets + 1);
     };
-    const Lanes<Type> centre = own(p_.buffers.input_centre), gain = own(p_.buffers.input_gain),
-                      shift = own(p_.buffers.input_shift);
+    const Lanes<Type> centre = own(0), gain = own(1), shift = own(2);
     ForEach(tile.stage(), tile.Rows(p_.plan), [&](int, Packet& slot) {
-      Lanes<Type> x = Widen<Type>(slot);
-      ForEachLane<Type>(
-          [&](int lane) { x[lane] = norm({centre[lane], gain[lane], shift[lane]}, x[lane]); });
-      slot = Narrow(x);
+      Packet x = slot;
+      Unrolled<4>([&](int word) {
+        x.words[word] = norm(x.words[word], [&](int half) {
+          const int lane = word * kLanesOfWord<Type> + half;
+          return Affine{centre[lane], gain[lane], shift[lane]};
+        });
+      });
+      slot = x;
     });
   }
 
@@ -131,6 +132,19 @@ class InputShare {
   int first_row_;
   int offset_;
 };
+
+// Rows of centres, gains and shifts. A barrier must follow.
+BN_DEVICE void FillInputTable(const Parameters& p) {
+  if (!p.buffers.input_gain) return;
+#pragma unroll 1
+  for (int input = ThreadIndex(); input < p.problem.inputs; input += BlockThreads()) {
+    float* const column = &SharedAt<float>(p.plan.input_table) + input;
+    const Affine own = InputAffine(p.buffers, input);
+    column[0] = own.mean;
+    column[p.plan.depth] = own.gain;
+    column[2 * p.plan.depth] = own.bias;
+  }
+}
 
 // A packet of ones follows each row of x. Forward it meets zero weights, and backward it sums x.
 template <typename Type>

@@ -24,9 +24,6 @@ struct SheetResults {
   }
 };
 
-template <typename Type>
-inline constexpr int kLanesOfWord = kLanesOf<Type> / 4;
-
 // A packet holds neighbouring inputs of one column, and those of all columns follow each other. The
 // columns are reordered as in `StoreWeights`. A barrier must follow.
 template <typename Type>
@@ -107,16 +104,12 @@ BN_DEVICE void FillInputTable(const SheetParameters& p) {
 template <typename Type>
 BN_DEVICE void NormaliseInputs(const SheetParameters& p, int stretch, uint32_t (&words)[4][4]) {
   if (!p.buffers.input_gain) return;
-  const InputNorm norm(p.problem);
+  const InputNorm<Type> norm(p.problem);
   const Affine* const table = &SharedAt<Affine>(p.plan.input_table) +
                               (stretch * kStretchBytes + LaneIndex() % 4 * 4) / kBytesOf<Type>;
   Unrolled<16>([&](int i) {
     uint32_t& word = words[i / 4][i % 4];
-    float values[2];
-    Type::Widen(word, values);
-    Unrolled<kLanesOfWord<Type>>(
-        [&](int lane) { values[lane] = norm(table[i / 2 * kLanesOf<Type> + lane], values[lane]); });
-    word = Type::Narrow(values);
+    word = norm(word, [&](int lane) { return table[i / 2 * kLanesOf<Type> + lane]; });
   });
 }
 

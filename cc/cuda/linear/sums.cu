@@ -14,9 +14,13 @@ namespace {
 using E = Epilogue;
 
 constexpr uint32_t kBlockEnd = E::kGate | E::kDz;
+constexpr uint32_t kWideStream = kBlockEnd | E::kCopy | E::kWideY | E::kWideResidual;
+template <typename Type, bool kLoadsNorm>
 using Epilogues =
-    decltype(EachActivationFrom<0, Known<Relu, kBlockEnd>, Known<Relu, kBlockEnd | E::kCopy>>(
-        AllActivations{}));
+    decltype(EachActivationFrom<
+             0, Known<Relu, kBlockEnd>, Known<Relu, kBlockEnd | E::kCopy>,
+             std::conditional_t<std::is_same_v<Type, BFloat16>, Known<Relu, kWideStream>, void>>(
+        std::conditional_t<kLoadsNorm, BasicActivations, AllActivations>{}));
 
 // One of a thread's packets in a tile. Once it has arrived, no other thread touches it until it
 // holds g.
@@ -204,7 +208,7 @@ BN_DEVICE void KeepInStep(const Plan& plan, const Seat& seat, bool shifts, Fetch
   }
 }
 
-template <typename Type>
+template <typename Type, bool kLoadsNorm>
 BN_KERNEL(kMostWarps* kWarpThreads)
 void LinearSums(BN_PARAMETER Parameters p) {
   const Plan& plan = p.plan;
@@ -220,6 +224,7 @@ void LinearSums(BN_PARAMETER Parameters p) {
     if (owns_bands) fetch(actual, tile);
   });
   ShareAffine(p, seat);
+  if (kLoadsNorm) FillInputTable(p);
   AppendOnes<Type>(p);
   if (plan.scaled > plan.weights) LoadWeights<Type>(p, seat);
   const bool shifts = ChooseShift<Type>(p) || kIsFloat<Type>;
@@ -231,7 +236,9 @@ void LinearSums(BN_PARAMETER Parameters p) {
     const Multiplier<Type> multiplier(plan, seat);
     const auto affine = AffineAt<Eight<Type>>(plan, seat.column);
     CotangentSums<Eight<Type>> sums{};
-    const auto load = [&](const Tile& tile) BN_INLINE { inputs.Normalise<Type>(tile); };
+    const auto load = [&](const Tile& tile) BN_INLINE {
+      if (kLoadsNorm) inputs.Normalise<Type>(tile);
+    };
     const auto shift = [&](const Tile& tile) BN_INLINE { SubtractShift<Type>(plan, inputs, tile); };
     const auto finish = [&](const Tile& tile) BN_INLINE {
       if constexpr (!kIsFloat<Type>) {
@@ -240,17 +247,18 @@ void LinearSums(BN_PARAMETER Parameters p) {
         if (plan.direct_inputs == 32) WriteDirectTerm<Type, 2>(p, seat, tile, known_unit);
       }
     };
-    Specialise<AllActivations>(actual, Epilogues{}, [&](const Epilogue& e, auto tag) BN_INLINE {
-      const auto fetch_next = [&]() BN_INLINE {
-        ring.FetchNext(plan, [&](const Tile& tile) BN_INLINE { fetch(e, tile); });
-      };
-      const auto start = [&](const Tile& tile) BN_INLINE {
-        const Place place(p, seat, tile);
-        PullBack<Type, decltype(tag)>(p, InLanesOf<Type>(e), multiplier, affine, tile.stage(),
-                                      place, sums);
-      };
-      KeepInStep(plan, seat, shifts, fetch_next, load, start, shift, finish);
-    });
+    Specialise<AllActivations>(
+        actual, Epilogues<Type, kLoadsNorm>{}, [&](const Epilogue& e, auto tag) BN_INLINE {
+          const auto fetch_next = [&]() BN_INLINE {
+            ring.FetchNext(plan, [&](const Tile& tile) BN_INLINE { fetch(e, tile); });
+          };
+          const auto start = [&](const Tile& tile) BN_INLINE {
+            const Place place(p, seat, tile);
+            PullBack<Type, decltype(tag)>(p, InLanesOf<Type>(e), multiplier, affine, tile.stage(),
+                                          place, sums);
+          };
+          KeepInStep(plan, seat, shifts, fetch_next, load, start, shift, finish);
+        });
     Unrolled<kLanes>([&](int lane) {
       const Pair<float> sum{SumOverQuads(sums.rounded[lane]),
                             kIsFloat<Type> ? SumOverQuads(sums.lost[lane]) : 0};
@@ -280,8 +288,11 @@ void LinearSums(BN_PARAMETER Parameters p) {
 
 }  // namespace
 
-Kernel SumsKernel(DataType type) {
-  return WithType(type, [](auto element) -> Kernel { return LinearSums<decltype(element)>; });
+// x's norm would make registers spill in a kernel that only might apply it.
+Kernel SumsKernel(DataType type, bool loads_norm) {
+  return WithType(type, [&](auto element) -> Kernel {
+    return loads_norm ? LinearSums<decltype(element), true> : LinearSums<decltype(element), false>;
+  });
 }
 
 }  // namespace bn::cuda::linear

@@ -66,6 +66,7 @@ void LayOut(const Work& work, Plan& plan) {
   plan.scaled = append(plan.direct_parts * plan.direct_inputs * plan.slice_pitch);
   plan.affine = append(3 * plan.slice_columns * kWordBytes);
   plan.shifts = append(plan.depth * kWordBytes);
+  plan.input_table = append(work.loads_norm * 3 * plan.depth * kWordBytes);
   plan.sums = append(2 * plan.row_warps * plan.slice_columns * kWordBytes);
   plan.maxima = append(kMostWarps * kWordBytes);
 }
@@ -141,7 +142,7 @@ Plan ChoosePlan(const Work& work, const DeviceLimits& device) {
   const auto key =
       std::make_tuple(work.pass, work.rows, work.inputs, work.columns, work.element_bytes,
                       work.tensors, work.activation_cost, work.workspace_bytes, work.planes,
-                      work.gated, work.repeats_product, work.direct, work.scaled,
+                      work.gated, work.repeats_product, work.direct, work.scaled, work.loads_norm,
                       device.multiprocessors, device.shared_bytes, device.bytes_per_microsecond);
   static std::mutex mutex;
   static std::map<std::decay_t<decltype(key)>, Plan> chosen;

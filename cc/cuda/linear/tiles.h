@@ -42,6 +42,7 @@ struct Work {
   int tensors = 0;  // Of the columns' width, that are read or written. A wide one counts twice.
   float activation_cost = 1;
   int64_t workspace_bytes = 0;
+  bool loads_norm = false;
   // For the sums.
   int planes = 0;  // The tensors that are read.
   bool gated = false;
@@ -99,6 +100,7 @@ struct Plan : Geometry {
   int scaled;
   int affine;
   int shifts;
+  int input_table;
   int sums;
   int maxima;
   int bytes;

@@ -10,8 +10,8 @@ extern "C" bool HasPlans(int64_t rows, int inputs, int channels, int bytes, int 
   using linear::Pass;
   const DeviceLimits device{0, multiprocessors, shared_bytes, 40 << 20, 2e6, true};
   const linear::Work works[] = {{Pass::kSums, rows, inputs, channels, bytes, 6, 1,
-                                 workspace_bytes[1], planes, gated, !gated, direct},
-                                {Pass::kCorrect, rows, inputs, inputs, bytes, 2}};
+                                 workspace_bytes[1], true, planes, gated, !gated, direct},
+                                {Pass::kCorrect, rows, inputs, inputs, bytes, 2, 1, 0, true}};
   for (const linear::Work& work : works) {
     if (linear::CandidatePlans(work, device).empty()) return false;
     const linear::Plan plan = linear::ChoosePlan(work, device);
