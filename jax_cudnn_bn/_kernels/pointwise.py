@@ -34,6 +34,8 @@ _MOST_PAYING_INPUTS = 128
 # Without a gradient they save two trips of the result, whatever the widths.
 _LEAST_INFERRED_ELEMENTS = 1 << 22
 _INPUT_ACTIVATIONS = ("relu", "relu6")
+# In training four passes apply the norm before the layer, and two of them to at least this many.
+_LEAST_LOADED_INPUTS = 64
 # A product that widens this much takes no longer to repeat than its result takes to write.
 _LEAST_REPEATED_WIDENING = 4
 _LEAST_REPEATED_BYTES = 24 << 20
@@ -77,6 +79,8 @@ class PointwiseKernels(cuda.CudaFamily):
         # Every 128 channels repeat the norm on the load side.
         if inputs > _MOST_PAYING_INPUTS and (_layer(problem).loads_norm or not is_inference):
             return f"the linear kernels are slower with more than {_MOST_PAYING_INPUTS} inputs"
+        if _layer(problem).loads_norm and not problem.norm.frozen and inputs < _LEAST_LOADED_INPUTS:
+            return f"with {inputs} inputs, that would cost more time than its memory is worth"
         is_one = _fits_one_block(problem, planes=1, repeats_product=True)
         saved, least = (channels - inputs, 2**22) if is_one else (channels - 2 * inputs, 2**24)
         saved, least = (channels, _LEAST_INFERRED_ELEMENTS) if is_inference else (saved, least)

@@ -33,7 +33,10 @@ def absorb(context: Context, unit: Unit) -> None:
     assert isinstance(layer, Pointwise)
     layer = dataclasses.replace(layer, loads_norm=True, input_activation=unit.norm.activation)
     problem = carrier.problem.replace(source=layer)
-    if reason := deciding.obstacle_to_kernels(carrier, problem):
+    # A layer that XLA repeats backward can repeat the norm too, but none leaves the kernels for it.
+    is_repeated = deciding.obstacle_to_kernels(carrier, carrier.problem)
+    ask = deciding.refusal if is_repeated else deciding.obstacle_to_kernels
+    if reason := ask(carrier, problem):
         unit.notes.append(f"the layer after it does not apply it: {reason}")
         return
     x, rows, way = unit.operands["x"], carrier.operands["x"], unit.tail + path

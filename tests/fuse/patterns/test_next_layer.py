@@ -10,8 +10,16 @@ import pytest
 from jax.experimental import jet
 
 import jax_cudnn_bn as bn
+from jax_cudnn_bn._kernels import pointwise
 from tests.support import harness, schemes
-from tests.support.comparison import BF16, assert_as_accurate, assert_close, compare, widened
+from tests.support.comparison import (
+    BF16,
+    assert_as_accurate,
+    assert_close,
+    compare,
+    widened,
+    with_gradients,
+)
 from tests.support.gpu_compiler import Program
 from tests.support.layer_cases import normal
 from tests.support.transformations import TRANSFORMATIONS
@@ -124,15 +132,49 @@ def test_the_norms_output_is_never_written(phase):
     assert program.others(x.size) == ({"fusion": 2} if phase == "frozen" else {})
 
 
+@pytest.mark.extension
+def test_a_layer_that_xla_repeats_repeats_the_norm_too():
+    function, (x, parameters, dy) = bottleneck("training"), large(256)
+    first, _ = bn.report(unfolded(function), x, parameters, platform="cuda").calls
+    assert first.absorbed == ("relu", "next layer")
+    assert "after it runs apart, and again backward" in " ".join(first.notes)
+    ours, stored = (
+        Program(step(bn.fuse(function, disable=names)), x, parameters, dy)
+        for names in ((), "next layer")
+    )
+    assert ours.launches["cuda_moments"] == 1
+    assert ours.others(x.size)["fusion"] == stored.others(x.size)["fusion"] + 2
+
+
+def test_and_is_as_accurate(kernels, monkeypatch):
+    monkeypatch.setattr(pointwise, "_LEAST_REPEATED_BYTES", 0)
+    parameters = {"weights": normal(1, (16, 64)) / 7}
+    parameters |= {name: normal(seed, 64) for seed, name in enumerate(VECTORS, 2)}
+    function = bottleneck("training")
+    with bn.config.override(implementation="auto"):
+        first, _ = bn.report(unfolded(function), X, parameters, platform="cuda").calls
+        assert "next layer" in first.absorbed and "runs apart" in " ".join(first.notes)
+        compare(with_gradients(unfolded(function)), with_gradients(function), X, parameters)
+
+
+@pytest.mark.parametrize(
+    ("phase", "inputs", "note"), [("frozen", 256, "128 inputs"), ("training", 32, "its memory")]
+)
+def test_where_it_would_not_pay_the_layer_stays_on_the_kernels(phase, inputs, note):
+    function = unfolded(bottleneck(phase))
+    first, second = bn.report(function, *large(inputs)[:2], platform="cuda").calls
+    assert "next layer" not in first.absorbed and note in " ".join(first.notes)
+    assert "linear" in second.before and ("normalise", "cuda") in second.passes
+
+
 @each_phase
 @pytest.mark.parametrize(
     ("options", "inputs", "note"),
     [
         ({"activation": nn.silu}, 64, "not apply silu"),
-        ({}, 256, "128 inputs"),
         ({"tail": lambda h, y: (h, y)}, 64, ""),
     ],
-    ids=["silu", "wide", "read elsewhere"],
+    ids=["silu", "read elsewhere"],
 )
 def test_near_misses_store_it(phase, options, inputs, note):
     function = unfolded(bottleneck(phase, **options))
