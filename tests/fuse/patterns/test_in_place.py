@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_cudnn_bn as bn
-from tests.support import harness
+from tests.support import emulator, harness
 from tests.support.gpu_compiler import Program
 from tests.support.layer_cases import normal
 
@@ -64,6 +64,34 @@ def test_the_results_keep_every_bit(name):
     pattern = r"output_to_operand_aliasing=\{\{0\}: \((\d+)"
     assert re.findall(pattern, ours.text) == ([OPERANDS[spare]] if spare else [])
     assert not re.findall(pattern, apart.text)
+
+
+def activated_norm(x):
+    return bn.batch_norm_training(nn.relu(x))[0]
+
+
+def group_norm(x):
+    return bn.group_norm(x, None, None, num_groups=4, activation="silu")
+
+
+OTHER_KERNELS = {
+    "activated, dy": (lambda x, w: activated_norm(x @ w) @ w, harness.ACTIVATED),
+    "activated, x": (lambda x, w: activated_norm(x @ w), harness.ACTIVATED),
+    "group, dy": (lambda x, w: group_norm(x) @ w, harness.GROUP),
+    "group, x": (lambda x, w: group_norm(x @ w), harness.GROUP),
+}
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("name", OTHER_KERNELS)
+def test_so_do_those_of_other_kernels_that_read_x_twice(name):
+    function, launches = OTHER_KERNELS[name]
+    given = normal(0, (2, 6000, 16)), WEIGHTS, normal(2, (2, 6000, 16))
+    with emulator.device(multiprocessors=2, shared_bytes=40 << 10, bytes_per_microsecond=30_000):
+        ours, apart = (harness.run(step(function, *d), *given) for d in ([], ["in place"]))
+    assert ours.launches == apart.launches == launches
+    assert [run.text.count("output_to_operand_aliasing={{0}") for run in (ours, apart)] == [1, 0]
+    jax.tree.map(np.testing.assert_array_equal, ours.result, apart.result)
 
 
 @pytest.mark.extension
