@@ -17,7 +17,6 @@ import jax
 import pytest
 
 import jax_cudnn_bn as bn
-from jax_cudnn_bn._fuse.convolutions import stem
 from jax_cudnn_bn._fuse.patterns import sizes
 from jax_cudnn_bn._kernels import extension
 from tests.support import cpu_compiler, emulator, harness, mock_cudnn
@@ -120,7 +119,7 @@ def small_norms_and_stems_pay(request, monkeypatch):
     if not request.node.get_closest_marker("default_sizes"):
         monkeypatch.setattr(sizes, "objection", lambda *_: None)
         monkeypatch.setattr(sizes, "objection_to_all", lambda *_: None)
-        monkeypatch.setattr(stem, "is_small", lambda *_: False)
+        monkeypatch.setattr(sizes, "is_small_stem", lambda *_: False)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, primitives
 
 from jax_cudnn_bn import _compat
-from jax_cudnn_bn._fuse import checkpoints, deciding, nvidia, obstacles, stock
+from jax_cudnn_bn._fuse import checkpoints, nvidia, obstacles, stock
 from jax_cudnn_bn._fuse.convolutions import (
     excitation,
     fold,
@@ -22,6 +22,7 @@ from jax_cudnn_bn._fuse.convolutions import (
     rounding,
     stem,
     upsampling,
+    weight_gradient,
 )
 from jax_cudnn_bn._fuse.draft import Draft, as_jaxpr
 from jax_cudnn_bn._fuse.findings import Finding
@@ -97,6 +98,7 @@ _UNLISTED = (
     "fold",
     "vectors",
     "updates",
+    weight_gradient.NAME,
 )
 NAMES = tuple(dict.fromkeys(["stock", "group norm", *_LISTED, *_UNLISTED]))
 
@@ -148,6 +150,7 @@ def rewrite(jaxpr: Any, constants: Sequence[Any], scope: Scope) -> Rewritten:
             eqns[node], inner = _rewrite_bodies(node.eqn, context)
             findings += inner
     graph = graph.with_equations({node: eqn for node, eqn in eqns.items() if eqn is not node.eqn})
+    graph = weight_gradient.keep_layout(context, units.values(), graph)
     return Rewritten(None if graph is written else graph, (*findings, *left))
 
 
@@ -207,7 +210,9 @@ def _match(context: Context) -> dict[Node, Unit]:
             continue
         if not unit.is_left_to_xla:
             _apply((*_OUTPUT_CAST, *_BY_READERS), context, unit)
-            if reason := deciding.objection(context.scope, unit) or sizes.objection(context, unit):
+            if reason := sizes.objection_to_group_norm(context, unit) or sizes.objection(
+                context, unit
+            ):
                 units[node] = found[node].declined(reason)
                 continue
             if not shared.absorb(unit):

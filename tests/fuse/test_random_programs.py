@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from jax_cudnn_bn._fuse import rewriting
+from jax_cudnn_bn._fuse.convolutions import weight_gradient
 from jax_cudnn_bn._fuse.patterns import in_place, updates, vectors
 from jax_cudnn_bn._ops.activations import KNOWN
 from tests.support import emulator
@@ -71,6 +72,7 @@ def test_the_programs_meet_every_pattern(monkeypatch):
         ("updates", updates, updates._hidden_ones),
         ("vectors", vectors, vectors._tied),
         ("in place", in_place, in_place._spare),
+        ("weight gradient", weight_gradient, weight_gradient._marked),
     ):
         noted = functools.partial(lambda name, f, *a: unmet.discard(name) or f(*a), name, function)
         monkeypatch.setattr(module, function.__name__, noted)

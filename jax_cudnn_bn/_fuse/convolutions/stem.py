@@ -18,7 +18,7 @@ from jax_cudnn_bn._fuse.convolutions import matrix, windows
 from jax_cudnn_bn._fuse.graph import Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.nvidia import Form, Operation
-from jax_cudnn_bn._fuse.patterns import max_pool
+from jax_cudnn_bn._fuse.patterns import max_pool, sizes
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._fuse.views import Path
 from jax_cudnn_bn._kernels import cuda
@@ -30,17 +30,13 @@ _FULL_CHANNELS = 256
 _MOST_NEIGHBOURS = 4
 # Of the result's size. Beyond that, the rearranged image shows in a model's peak memory.
 _MOST_KEPT_SHARE = 1 / 8
-# With fewer, the gradient's kernel has work for only a few blocks.
-_LEAST_PIXELS = 2048
-# Shorter rows fill at most half of the kernels' tiles.
-_LEAST_COLUMNS = 9
 
 
 def absorb(context: Context, unit: Unit) -> None:
     found = matching.layer_before(context.graph, unit.head)
     if not found or not _is_stem(node := found[1]) or not context.is_free(node):
         return
-    if is_small(context, node):
+    if sizes.is_small_stem(context, node):
         unit.notes.append("the convolution before it stays: it is too small for a kernel to pay")
         return
     convolution = windows.read(context.graph, node)
@@ -60,15 +56,6 @@ def absorb(context: Context, unit: Unit) -> None:
         unit.notes.append(f"the convolution before it stays: {reason}")
         return
     unit.before.insert(0, "stem")
-
-
-def is_small(context: Context, node: Node) -> bool:
-    scope, shape = context.scope, type_of(node.result).shape
-    _, features, *_, along_row = node.eqn.params["dimension_numbers"].out_spec
-    pixels = scope.size_of(node.result) // shape[features]
-    if scope.ignores_sizes or scope.settings.implementation != "auto":
-        return False
-    return isinstance(pixels, int) and (pixels < _LEAST_PIXELS or shape[along_row] < _LEAST_COLUMNS)
 
 
 def _form(context: Context, unit: Unit, path: Path, node: Node) -> Form | None:

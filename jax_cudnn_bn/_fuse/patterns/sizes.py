@@ -1,4 +1,4 @@
-"""Another library's norms keep their own code where they are too small to gain.
+"""Another library's norms, and stems, keep their own code where they are too small to gain.
 
 A kernel takes several microseconds whatever it moves, while XLA's passes over a tensor that stays
 in the cache take about one each. With channels first, XLA's sums run at the memory's speed too.
@@ -7,9 +7,11 @@ in the cache take about one each. With channels first, XLA's sums run at the mem
 from collections.abc import Collection
 
 from jax_cudnn_bn._fuse import deciding
+from jax_cudnn_bn._fuse.graph import Node, type_of
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._kernels import cuda, layout, route
+from jax_cudnn_bn._kernels.family import Site
 
 # For the largest norm in a function.
 _LEAST_ELEMENTS = 1 << 17
@@ -18,6 +20,14 @@ _LEAST_ODD_ELEMENTS = 1 << 22  # With channels that fill no whole packets.
 _LEAST_BYTES = 4 << 20
 _LEAST_BYTES_AT_LOW_GAIN = 16 << 20  # With channels first, or with no activation to merge.
 _LEAST_GROUP_NORM_ELEMENTS = 4 << 20
+# For any group or instance norm, whose kernels have vectors for each example, and a workspace.
+_LEAST_GROUP_NORM_BYTES = 1 << 20
+_LEAST_ODD_GROUP_NORM_BYTES = 16 << 20
+_LEAST_POSITIONS = 32
+# With fewer, the gradient's kernel has work for only a few blocks.
+_LEAST_STEM_PIXELS = 2048
+# Shorter rows fill at most half of the kernels' tiles.
+_LEAST_STEM_COLUMNS = 9
 
 
 def objection_to_all(context: Context, units: Collection[Unit]) -> str | None:
@@ -44,6 +54,34 @@ def objection(context: Context, unit: Unit) -> str | None:
     if not scope.is_large(x, problem.dtype, least):
         return "it is too small for a kernel to pay, with no layer beside it"
     return None
+
+
+def objection_to_group_norm(context: Context, unit: Unit) -> str | None:
+    """Why another library's group or instance norm would not gain from being our call."""
+    if not (unit.norm.is_stock and unit.norm.is_per_example) or route.is_pinned(unit.problem):
+        return None
+    steps, _ = route.unfolded("forward", unit.problem, Site())
+    on_xla = (step.reasons["cuda"] for step in steps if step.backend == "xla")
+    if reason := route.obstacle_to_fusing(unit.problem) or next(on_xla, None):
+        return reason
+    scope, rows, channels = context.scope, unit.problem.rows, unit.problem.stats_shape[-1]
+    least = _LEAST_ODD_GROUP_NORM_BYTES if channels % cuda.LANES else _LEAST_GROUP_NORM_BYTES
+    if not scope.is_large(unit.tail.start, unit.problem.dtype, least):
+        return "it is too small for a kernel to pay"
+    if isinstance(rows, int) and rows < _LEAST_POSITIONS and not scope.ignores_sizes:
+        return f"an example has {rows} positions, too few for a kernel to pay"
+    return None
+
+
+def is_small_stem(context: Context, node: Node) -> bool:
+    scope, shape = context.scope, type_of(node.result).shape
+    _, features, *_, along_row = node.eqn.params["dimension_numbers"].out_spec
+    pixels = scope.size_of(node.result) // shape[features]
+    if scope.ignores_sizes or scope.settings.implementation != "auto":
+        return False
+    return isinstance(pixels, int) and (
+        pixels < _LEAST_STEM_PIXELS or shape[along_row] < _LEAST_STEM_COLUMNS
+    )
 
 
 def _is_tiny(context: Context, unit: Unit) -> bool:
