@@ -46,6 +46,7 @@ from jax_cudnn_bn._fuse.patterns import (
     placement,
     projection,
     readers,
+    saturation,
     sizes,
     updates,
     vectors,
@@ -232,6 +233,7 @@ def _match(context: Context) -> dict[Node, Unit]:
     context.owners |= {node: unit for unit in units.values() for node in unit.taken}
     for unit in units.values():
         _apply(_LAST, context, unit)
+        saturation.close(context, unit)
     if context.allows("vectors"):
         vectors.merge(context, units.values())
     if context.allows("updates"):
