@@ -82,16 +82,27 @@ OTHER_KERNELS = {
 }
 
 
-@pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("name", OTHER_KERNELS)
-def test_so_do_those_of_other_kernels_that_read_x_twice(name):
+def assert_keeps_every_bit(name, shape):
     function, launches = OTHER_KERNELS[name]
-    given = normal(0, (2, 6000, 16)), WEIGHTS, normal(2, (2, 6000, 16))
-    with emulator.device(multiprocessors=2, shared_bytes=40 << 10, bytes_per_microsecond=30_000):
-        ours, apart = (harness.run(step(function, *d), *given) for d in ([], ["in place"]))
+    given = normal(0, shape), WEIGHTS, normal(2, shape)
+    ours, apart = (harness.run(step(function, *d), *given) for d in ([], ["in place"]))
     assert ours.launches == apart.launches == launches
     assert [run.text.count("output_to_operand_aliasing={{0}") for run in (ours, apart)] == [1, 0]
     jax.tree.map(np.testing.assert_array_equal, ours.result, apart.result)
+
+
+@pytest.mark.usefixtures("host_kernels")
+@pytest.mark.parametrize("name", OTHER_KERNELS)
+def test_so_do_those_of_other_kernels_that_read_x_twice(name):
+    with emulator.device(multiprocessors=2, shared_bytes=40 << 10, bytes_per_microsecond=30_000):
+        assert_keeps_every_bit(name, (2, 6000, 16))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("name", OTHER_KERNELS)
+def test_so_do_they_on_a_tensor_larger_than_the_chip(name):
+    assert_keeps_every_bit(name, (8, 160_000, 16))
 
 
 @pytest.mark.extension

@@ -101,22 +101,15 @@ def test_other_transformations(phase, name):
 
 @small_layers
 @each_phase
-def test_taylor_series(exact_products, phase):
-    def expanded(wrap):
-        function = functools.partial(wrap(bottleneck(phase, lambda y: y)), parameters=PARAMETERS)
+def test_taylor_series(phase):
+    def expanded(function):
+        function = functools.partial(function, parameters=PARAMETERS)
         return jax.jit(lambda x: jet.jet(function, (x,), ([x[::-1], x * x],)))(widened(X))
 
-    # The merged layer multiplies in TF32 only at the default precision.
-    with jax.default_matmul_precision("default"):
-        assert (
-            "next layer"
-            in unfolded(bottleneck(phase, lambda y: y))
-            .report(widened(X), PARAMETERS)
-            .calls[0]
-            .absorbed
-        )
-        fused = expanded(unfolded)
-    assert_close(fused, expanded(lambda function: function), 3 * np.finfo(np.float16).eps)
+    # The layer merges only at the default precision, at which a GPU gives the original TF32 too.
+    function = bottleneck(phase, lambda y: y)
+    assert "next layer" in unfolded(function).report(widened(X), PARAMETERS).calls[0].absorbed
+    assert_close(expanded(unfolded(function)), expanded(function), 3 * np.finfo(np.float16).eps)
 
 
 @pytest.mark.extension
