@@ -115,7 +115,7 @@ def compare(seeds: int, epochs: int, dtype: str, model: str = "demo") -> dict[st
             zip(programs, pool.map(jax.stages.Lowered.compile, programs.values()), strict=True)
         )
 
-    results: dict[str, Any] = {name: {"loss": [], "accuracy": []} for name in trainers}
+    results: dict[str, Any] = {name: {"loss": [], "mistakes": []} for name in trainers}
     for seed in range(seeds):
         start = compiled["init"](jax.random.key(seed))
         for name, result in results.items():
@@ -125,7 +125,8 @@ def compare(seeds: int, epochs: int, dtype: str, model: str = "demo") -> dict[st
                 curve.append(loss)
             accuracy = float(compiled[f"{name} accuracy"](state, held_out))
             result["loss"].append(curve)
-            result["accuracy"].append(accuracy)
+            # In whole images, so that rounding decides no tie.
+            result["mistakes"].append(round((1 - accuracy) * len(held_out.labels)))
             print(f"seed {seed} {name:8} loss {loss:.5f} accuracy {accuracy:.2%}", flush=True)
     results["fused"]["custom_calls"] = custom_calls(programs["fused step"])
     return results
@@ -134,13 +135,13 @@ def compare(seeds: int, epochs: int, dtype: str, model: str = "demo") -> dict[st
 def summarise(results: dict[str, Any]) -> tuple[str, bool]:
     """A Markdown table, and whether the variants match."""
     original, fused = (
-        np.column_stack([results[name]["loss"], results[name]["accuracy"]])
+        np.column_stack([results[name]["loss"], results[name]["mistakes"]])
         for name in ("original", "fused")
     )
     gaps = np.abs(original - fused).mean(0)
     first, second = np.triu_indices(len(original), 1)
     spreads = np.abs(original[first] - original[second]).mean(0)
-    labels = [f"Loss, epoch {epoch}" for epoch in range(1, len(gaps))] + ["Held-out accuracy"]
+    labels = [f"Loss, epoch {epoch}" for epoch in range(1, len(gaps))] + ["Held-out mistakes"]
     lines = [
         "| Mean over seeds | Original | Fused | Gap within a seed | Gap between seeds |",
         "|---|---|---|---|---|",

@@ -141,9 +141,9 @@ def test_each_model_for_equal_training_takes_its_kernels(any_layer_pays, name, k
 
 @pytest.mark.parametrize(("shift", "equal"), [(0.01, True), (0.5, False)])
 def test_equal_training_is_judged_by_the_spread_between_seeds(shift, equal):
-    losses, accuracies = np.array([[2.0, 1.0], [2.2, 1.1]]), [0.98, 0.99]
+    losses, mistakes = np.array([[2.0, 1.0], [2.2, 1.1]]), [7, 4]
     curves = {
-        "original": {"loss": losses, "accuracy": accuracies},
-        "fused": {"loss": losses + shift, "accuracy": accuracies},
+        "original": {"loss": losses, "mistakes": mistakes},
+        "fused": {"loss": losses + shift, "mistakes": mistakes},
     }
     assert equal_training.summarise(curves)[1] is equal
