@@ -36,6 +36,7 @@ class ResNet(nn.Module):
 
     classes: int = 1000
     dtype: Any = jnp.float32
+    norm_dtype: Any = None  # Flax's default, which gives float32.
     depths: tuple[int, ...] = (3, 4, 6, 3)
 
     @nn.compact
@@ -43,7 +44,7 @@ class ResNet(nn.Module):
         def unit(x: jax.Array, conv: str, norm: str, width: int, side: int, stride: int = 1) -> Any:
             options = {"padding": side // 2, "use_bias": False, "dtype": self.dtype, "name": conv}
             x = nn.Conv(width, (side, side), stride, **options)(x)
-            return nn.BatchNorm(use_running_average=True, dtype=self.dtype, name=norm)(x)
+            return nn.BatchNorm(use_running_average=True, dtype=self.norm_dtype, name=norm)(x)
 
         x = nn.relu(unit(x, "conv1", "bn1", 64, 7, 2))
         x = nn.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2)
@@ -142,7 +143,8 @@ def main() -> None:
         parser.error("--steps and --batch must be at least 1")
     variables = pretrained()
     check_logits(variables)
-    model = ResNet(classes=2, dtype=jnp.float32 if on_cpu else jnp.bfloat16)
+    dtype = jnp.float32 if on_cpu else jnp.bfloat16
+    model = ResNet(classes=2, dtype=dtype, norm_dtype=dtype)
     finetune(model, variables, arguments.steps, arguments.batch, side=224, rate=0.02)
 
 
