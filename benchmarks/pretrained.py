@@ -39,7 +39,6 @@ TYPES = {
     "default dtype": ("bfloat16", "float32"),
 }
 RESULTS = ("y", "mean", "var", "dx", "dweights", "dscale", "dbias", "first dscale", "first dbias")
-STATISTICS_TOLERANCE = 1e-3
 
 
 def photographs(batch: int, side: int) -> np.ndarray:
@@ -160,7 +159,7 @@ def main(argv: list[str] | None = None) -> None:
             f"{label}, {block}, {name}: {fused:.1e} against {stock:.1e}"
             for block, pairs in found.items()
             for name, (stock, fused) in pairs.items()
-            if not fused <= max(2 * stock, STATISTICS_TOLERANCE * (name in ("mean", "var")))
+            if not fused <= 2 * stock
         ]
     print(table(["Largest error, Flax / fused", "Blocks", *RESULTS], rows))
     if failures:
