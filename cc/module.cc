@@ -18,6 +18,7 @@
 #include "ffi/stem_handlers.h"
 #include "ffi/streaming_handlers.h"
 #include "ffi/target.h"
+#include "ffi/weights_handlers.h"
 
 namespace nb = nanobind;
 
@@ -39,7 +40,8 @@ nb::dict Targets() {
   for (const auto& table :
        {bn::ffi::CudaHandlers(), bn::ffi::LinearHandlers(), bn::ffi::PoolHandlers(),
         bn::ffi::DepthwiseHandlers(), bn::ffi::StreamingHandlers(), bn::ffi::ProjectionHandlers(),
-        bn::ffi::StemHandlers(), bn::ffi::MaximumHandlers(), bn::ffi::CudnnHandlers()}) {
+        bn::ffi::StemHandlers(), bn::ffi::MaximumHandlers(), bn::ffi::WeightsHandlers(),
+        bn::ffi::CudnnHandlers()}) {
     for (const bn::ffi::Target& target : table) {
       targets[target.name] = Stages(target.execute, target.initialize);
       if (!target.uncaptured) continue;

@@ -16,8 +16,10 @@ STREAMING_PROGRAMS := $(BUILD)/streaming_variants
 PROJECTION_PROGRAMS := $(addprefix $(BUILD)/,projection_sweep projection_variants)
 STEM_PROGRAMS := $(BUILD)/stem_variants
 MAXIMUM_PROGRAMS := $(BUILD)/maximum_variants
+WEIGHTS_PROGRAMS := $(BUILD)/weights_variants
 PROGRAMS := $(NORM_PROGRAMS) $(LINEAR_PROGRAMS) $(POOL_PROGRAMS) $(DEPTHWISE_PROGRAMS) \
-  $(STREAMING_PROGRAMS) $(PROJECTION_PROGRAMS) $(STEM_PROGRAMS) $(MAXIMUM_PROGRAMS)
+  $(STREAMING_PROGRAMS) $(PROJECTION_PROGRAMS) $(STEM_PROGRAMS) $(MAXIMUM_PROGRAMS) \
+  $(WEIGHTS_PROGRAMS)
 VARIANTS := $(filter %variants,$(PROGRAMS))
 
 .PHONY: all check
@@ -46,6 +48,7 @@ $(STREAMING_PROGRAMS): $(call objects,common streaming)
 $(PROJECTION_PROGRAMS): $(call objects,common projection)
 $(STEM_PROGRAMS): $(call objects,common stem)
 $(MAXIMUM_PROGRAMS): $(call objects,common maximum)
+$(WEIGHTS_PROGRAMS): $(call objects,common weights)
 $(PROGRAMS): $(BUILD)/%: $(BUILD)/%.cu.o
 	$(NVCC) $^ -o $@
 

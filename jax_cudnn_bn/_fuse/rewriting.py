@@ -23,6 +23,7 @@ from jax_cudnn_bn._fuse.convolutions import (
     stem,
     upsampling,
     weight_gradient,
+    weights,
 )
 from jax_cudnn_bn._fuse.draft import Draft, as_jaxpr
 from jax_cudnn_bn._fuse.findings import Finding
@@ -100,6 +101,7 @@ _UNLISTED = (
     "vectors",
     "updates",
     weight_gradient.NAME,
+    weights.NAME,
 )
 NAMES = tuple(dict.fromkeys(["stock", "group norm", *_LISTED, *_UNLISTED]))
 
@@ -234,6 +236,8 @@ def _match(context: Context) -> dict[Node, Unit]:
     for unit in units.values():
         _apply(_LAST, context, unit)
         saturation.close(context, unit)
+    if context.allows(weights.NAME):
+        weights.prepare_together(context, units)
     if context.allows("vectors"):
         vectors.merge(context, units.values())
     if context.allows("updates"):

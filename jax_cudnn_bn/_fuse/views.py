@@ -24,6 +24,8 @@ def is_cast(node: Node) -> bool:
     before, after = type_of(node.eqn.invars[0]), type_of(node.result)
     # A call on narrower data has no double-precision arithmetic to offer.
     is_float = after.dtype in _FLOATS and jnp.issubdtype(before.dtype, jnp.floating)
+    if before.sharding.mesh.empty and after.sharding.mesh.are_all_axes_auto:
+        before = before.update(sharding=after.sharding)  # Any operation puts it on that mesh.
     return is_float and after == before.update(dtype=after.dtype)
 
 

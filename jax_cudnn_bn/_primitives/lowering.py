@@ -81,13 +81,7 @@ def _plan(
         run = functools.partial(shards.run, stage, site, tune_on=device)
         if mesh.explicit_axes:
             run = _under_shard_map(run, shards, tuple(avals), names)
-    elif (
-        device is not None
-        and not _compat.manual_axes(ctx)
-        and _compat.uses_shardy()
-        and (mesh := _mesh_of(devices, mesh))
-        and _takes_a_kernel(stage, problem, site, mesh)
-    ):
+    elif (mesh := mesh_to_partition(ctx, mesh)) and _takes_a_kernel(stage, problem, site, mesh):
         ctx = _compat.with_mesh(ctx, mesh)
         run = _under_custom_partitioning(stage, problem, site, tuple(avals), devices)
     else:
@@ -117,8 +111,12 @@ def _under_shard_map(
     return mapped
 
 
-def _mesh_of(devices: int, declared: AbstractMesh) -> AbstractMesh | None:
-    """A mesh that can express whichever sharding XLA settles on."""
+def mesh_to_partition(ctx: mlir.LoweringRuleContext, declared: AbstractMesh) -> AbstractMesh | None:
+    """One that can express whichever sharding XLA settles on, if XLA can call us back with it."""
+    has_device = not _compat.is_export(ctx) and _compat.any_device(ctx) is not None
+    if not has_device or _compat.manual_axes(ctx) or not _compat.uses_shardy():
+        return None
+    devices = _compat.unpartitioned_devices(ctx)
     if declared.size == devices:
         return declared
     # x's type names no mesh when the sharding comes from jit's arguments alone.

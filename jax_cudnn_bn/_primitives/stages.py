@@ -6,6 +6,7 @@ differentiated through the backward kernels.
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any, get_args
 
 import jax
@@ -51,9 +52,7 @@ class StagePrimitive(Primitive):
         return dict(zip(result_names(self.stage, call), results, strict=True))
 
     def _result_avals(self, *avals: Any, operands: tuple[str, ...], call: Call) -> list[Any]:
-        # JAX would lower a program once for all cards. Asking must not start its backends.
-        if _compat.backends_have_started() and cards.differ():
-            _compat.lower_for_each_device(ALL)
+        lower_for_each_card(ALL)
         named = dict(zip(operands, avals, strict=True))
         problem, sharding = Problem.of(call, named), named["x"].sharding
         shards = Shards.of(problem, sharding.mesh, sharding.spec)
@@ -81,6 +80,12 @@ class StagePrimitive(Primitive):
         x: Any = ctx.avals_in[operands.index("x")]
         with in_precision_of(call.norm.dtype, x.dtype):
             return lowering.lower(ctx, named, self.stage, call)
+
+
+def lower_for_each_card(primitives: Iterable[Primitive]) -> None:
+    """JAX would lower a program once for all cards. Asking must not start its backends."""
+    if _compat.backends_have_started() and cards.differ():
+        _compat.lower_for_each_device(primitives)
 
 
 training = StagePrimitive("training", "forward")

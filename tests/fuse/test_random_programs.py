@@ -67,6 +67,7 @@ def test_the_programs_meet_every_pattern(monkeypatch):
         "concatenation": "concatenation before it",
         "placement": "with the concatenation that follows",
         "shared max pool": "keeps only its choices",
+        "weights": "prepares the weights",
     }
     for name, module, function in (
         ("updates", updates, updates._hidden_ones),

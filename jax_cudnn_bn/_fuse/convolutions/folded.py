@@ -21,9 +21,13 @@ from jax_cudnn_bn._fuse.views import Path
 from jax_cudnn_bn._ops import norm
 from jax_cudnn_bn._ops.activations import Activation
 from jax_cudnn_bn._ops.call import Call
-from jax_cudnn_bn._ops.operands import Arrays
+from jax_cudnn_bn._ops.operands import Arrays, without
 from jax_cudnn_bn._ops.pool import Windows
 from jax_cudnn_bn._ops.problem import Problem, in_precision_of
+
+VECTORS = ("scale", "bias", "mean", "var")
+# What another call may have made from those and the weights. It serves while none of them moves.
+READY = ("folded", "shift")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,19 +45,19 @@ class Folded:
     wants_epilogue: bool
 
     def scaling_weights(self, arrays: Arrays, call: Call) -> Arrays:
-        gain = self._gain(arrays)
-        z = self._layer(arrays["x"], arrays["weights"], gain)
+        gain, is_ready = gain_of(self.problem, arrays), "folded" in arrays
+        z = self._layer(arrays["x"], *[arrays["folded"]] if is_ready else (arrays["weights"], gain))
         z = max_pool.extremes(self.windows, z, None) if self.windows else z
         # XLA hands a sum to cuDNN's own epilogue, but not a difference.
         if self.wants_epilogue:
-            z += self._spread(arrays["bias"] - arrays["mean"] * gain, z)
+            z += self._spread(arrays["shift"] if is_ready else shift_of(arrays, gain), z)
         else:
             z -= self._spread(arrays["mean"] * gain - arrays["bias"], z)
         return _finished(z, arrays, call)
 
     def scaling_result(self, arrays: Arrays, call: Call) -> Arrays:
         """The gain's gradient then comes from the layer's result, which has to be kept."""
-        gain, z = self._gain(arrays), self._layer(arrays["x"], arrays["weights"])
+        gain, z = gain_of(self.problem, arrays), self._layer(arrays["x"], arrays["weights"])
         if self.windows:
             direction = self.problem.spread(jnp.sign(lax.stop_gradient(gain)))
             z = max_pool.extremes(self.windows, z, direction.astype(z.dtype))
@@ -63,9 +67,6 @@ class Folded:
         bias, y = arrays["bias"] - (arrays["mean"] - centre) * gain, z.astype(gain.dtype)
         y = (y - self._spread(centre, y)) * self._spread(gain, y) + self._spread(bias, y)
         return _finished(y.astype(z.dtype), arrays, call)
-
-    def _gain(self, arrays: Arrays) -> jax.Array:
-        return arrays["scale"] * norm.inverse_deviation(self.problem, arrays["var"])
 
     def _layer(self, x: jax.Array, weights: jax.Array, gain: jax.Array | None = None) -> jax.Array:
         if gain is not None:
@@ -78,6 +79,14 @@ class Folded:
         sharding, axes = jax.typeof(z).sharding, self.problem.stats_axes
         placed = sharding if sharding.mesh.explicit_axes else None
         return lax.broadcast_in_dim(vector, z.shape, axes, out_sharding=placed).astype(z.dtype)
+
+
+def gain_of(problem: Problem, arrays: Arrays) -> jax.Array:
+    return arrays["scale"] * norm.inverse_deviation(problem, arrays["var"])
+
+
+def shift_of(arrays: Arrays, gain: jax.Array) -> jax.Array:
+    return arrays["bias"] - arrays["mean"] * gain
 
 
 def _finished(z: jax.Array, arrays: Arrays, call: Call) -> Arrays:
@@ -102,6 +111,8 @@ def either(usual: Run, careful: Run, arrays: Arrays, call: Call) -> Arrays:
 def _either_jvp(usual: Run, careful: Run, call: Call, operands: Any, tangents: Any) -> Any:
     (arrays,), (given,) = operands, tangents
     moving = {name: t for name, t in given.items() if not isinstance(t, SymbolicZero)}
+    if not moving.keys().isdisjoint(READY):
+        arrays, moving = without(arrays, *READY), without(moving, *READY)
     moved = {name: arrays[name] for name in moving}
     run = careful if "scale" in moving or "var" in moving else usual
     with in_precision_of(*(array.dtype for array in arrays.values())):

@@ -16,7 +16,7 @@ from tests.support import harness
 from tests.support.emulator.build import CC, LINEAR_PLANNER, PLANNER, compiled
 
 _HERE = pathlib.Path(__file__).parent
-_FAMILIES = ("depthwise", "linear", "maximum", "pool", "projection", "stem", "streaming")
+_FAMILIES = ("depthwise", "linear", "maximum", "pool", "projection", "stem", "streaming", "weights")
 _SOURCES = (
     *sorted(CC.glob("cuda/*/*.cu")),
     *PLANNER,

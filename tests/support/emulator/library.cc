@@ -15,6 +15,7 @@
 #include "ffi/projection_handlers.h"
 #include "ffi/stem_handlers.h"
 #include "ffi/streaming_handlers.h"
+#include "ffi/weights_handlers.h"
 #include "grid.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -45,9 +46,9 @@ const std::vector<bn::ffi::Target>& Targets() {
   static const auto targets = [] {
     using namespace bn::ffi;
     std::vector<Target> all;
-    for (const auto& table :
-         {CudaHandlers(), LinearHandlers(), PoolHandlers(), StreamingHandlers(),
-          DepthwiseHandlers(), ProjectionHandlers(), StemHandlers(), MaximumHandlers()}) {
+    for (const auto& table : {CudaHandlers(), LinearHandlers(), PoolHandlers(), StreamingHandlers(),
+                              DepthwiseHandlers(), ProjectionHandlers(), StemHandlers(),
+                              MaximumHandlers(), WeightsHandlers()}) {
       all.insert(all.end(), table.begin(), table.end());
     }
     return all;

@@ -49,6 +49,7 @@ def parameters(rng):
     # These put a whole channel exactly on a kink.
     scale[:2], bias[:2] = 0, rng.choice([0, 0, 3, -3, 6], 2)
     others = {"shift": rng.normal(0, 1, CHANNELS), "weights": rng.normal(size=(CHANNELS, CHANNELS))}
+    others["filters"] = rng.normal(0, 0.12, (3, 3, CHANNELS, CHANNELS))
     return {"scale": scale, "bias": bias, "rate": 0.3, **others}
 
 
@@ -552,7 +553,23 @@ PROJECTIONS = [
 ]
 
 
+def _filtered(s, layout="HWIO", change=lambda weights: weights, **options):
+    """The weights are a parameter as it is stored."""
+    weights, layouts = change(s.p["filters"].astype(s.h.dtype)), ("NHWC", layout, "NHWC")
+    return s.to(
+        lax.conv_general_dilated(s.h, weights, (1, 1), "SAME", dimension_numbers=layouts, **options)
+    )
+
+
 _BETWEEN_FROZEN = [
+    *[_filtered] * 6,
+    functools.partial(_filtered, rhs_dilation=(2, 1)),
+    lambda s: s.to(z := _filtered(s).h, z),
+    # Near misses, for the kernel that prepares weights.
+    functools.partial(_filtered, layout="HWOI"),
+    functools.partial(_filtered, layout="WHIO"),
+    functools.partial(_filtered, change=jnp.sin),
+    functools.partial(_filtered, change=lambda weights: weights[::-1]),
     *LAYERS[:6],
     *LAYERS[13:15],
     *LAYERS[-2:],
