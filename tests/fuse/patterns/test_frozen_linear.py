@@ -80,7 +80,7 @@ def test_flax_blocks_in_types_that_cannot_fold(exact_products, dtype, norm_dtype
 
     steps = list(map(with_result, (bn.fuse(model.apply), model.apply, in_float32)))
     launches = harness.launches(steps[0].lower(*args).as_text())
-    assert set(launches) == set(harness.FROZEN_LINEAR)
+    assert set(launches) == {*harness.FROZEN_LINEAR, "cuda_weights"}
 
     def draw(seed):
         *both, exact = (step(args[0], normal(seed, x.shape, x.dtype)) for step in steps)

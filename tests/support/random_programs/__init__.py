@@ -186,7 +186,10 @@ class Program:
             yield
 
     def _arguments(self, x):
-        return jax.device_put(x, P("part") if self._is_sharded else None), self.parameters
+        parameters = dict(self.parameters)
+        if self.scheme == "Explicit":  # Or JAX cannot differentiate a convolution by them.
+            parameters["filters"] = jax.device_put(parameters["filters"], P())
+        return jax.device_put(x, P("part") if self._is_sharded else None), parameters
 
     def _spread(self, local):
         if self.scheme in ("shard_map", "synchronised"):
