@@ -236,10 +236,10 @@ def _match(context: Context) -> dict[Node, Unit]:
     for unit in units.values():
         _apply(_LAST, context, unit)
         saturation.close(context, unit)
-    if context.allows(weights.NAME):
-        weights.prepare_together(context, units)
     if context.allows("vectors"):
         vectors.merge(context, units.values())
+    if context.allows(weights.NAME):  # After the vectors, which its formula needs merged.
+        weights.prepare_together(context, units)
     if context.allows("updates"):
         updates.merge(context, units.values())
     return units

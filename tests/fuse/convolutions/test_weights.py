@@ -13,6 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_cudnn_bn as bn
 from jax_cudnn_bn._fuse.convolutions import weights as pattern
+from jax_cudnn_bn._kernels import weights as kernel
+from jax_cudnn_bn._ops.weights import formula
 from tests.support import harness
 from tests.support.comparison import BF16, with_gradients
 from tests.support.gpu_compiler import Program
@@ -151,6 +153,14 @@ def test_xla_neither_copies_nor_transposes_the_weights(layout):
     size = parameters[0][0].size
     assert ours.others(size) == ours.others(size + 1)
     assert plain.others(size) != plain.others(size + 1)
+
+
+@pytest.mark.extension
+def test_where_the_formula_runs_xla_launches_no_more_than_without_the_pattern(monkeypatch):
+    monkeypatch.setattr(kernel, "run", formula)
+    x, parameters = jax.ShapeDtypeStruct((512, 32, 32, 64), BF16), layers(5, width=64)
+    ours, plain = (Program(fused, x, parameters) for fused in both(network))
+    assert ours.others(1) == plain.others(1)
 
 
 def _of_x(function):
