@@ -1,6 +1,7 @@
 """Devices, command-line options, and the fixtures that pick a backend."""
 
 import contextlib
+import gc
 import os
 
 # Test workers and their subprocesses share one GPU.
@@ -21,6 +22,7 @@ from jax_cudnn_bn._fuse.patterns import sizes
 from jax_cudnn_bn._kernels import extension
 from tests.support import cpu_compiler, emulator, harness, mock_cudnn
 
+gc.set_threshold(50_000)  # Tracing makes so many objects that the default costs 4% of the time.
 jax.config.update("jax_num_cpu_devices", harness.HOST_DEVICES)
 if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
     jax.config.update("jax_platforms", f"{jax.config.jax_platforms},cpu")
