@@ -65,7 +65,8 @@ def check(transform, *args, function=network):
         harness.run(transform(f), *args, compiler_options=exactly) for f in both(function)
     )
     assert "cuda_weights" not in plain.launches
-    jax.tree.map(np.testing.assert_array_equal, ours.result, plain.result)
+    found, wanted = (jax.tree.map(np.float32, run.result) for run in (ours, plain))
+    jax.tree.map(np.testing.assert_array_equal, found, wanted)
     assert sorted(ours.collectives) == sorted(plain.collectives)
     return ours
 
@@ -177,6 +178,14 @@ def _of_last_bias(function):
     return step
 
 
+def _ensemble(function):
+    def mapped(x, parameters):
+        members = jax.tree.map(lambda a: jnp.stack([a, a[::-1]]), parameters)
+        return jax.vmap(function, (None, 0))(x, members)
+
+    return mapped
+
+
 def _one_scale_mapped(function):
     def mapped(x, parameters):
         *first, (weights, scale, *others) = parameters
@@ -192,7 +201,7 @@ WAYS = {
     "gradient of x": (_of_x, True),
     "gradient of one bias": (_of_last_bias, False),
     "gradient of x's gradient": (lambda f: with_gradients(lambda *a: _of_x(f)(*a)[1]), False),
-    "ensemble": (TRANSFORMATIONS["ensemble"], False),
+    "ensemble": (_ensemble, False),
     "forward mode": (TRANSFORMATIONS["forward mode"], False),
     "one scale mapped": (_one_scale_mapped, False),
     "examples mapped": (lambda f: lambda x, p: jax.vmap(f, (0, None))(x[:, None], p), True),
