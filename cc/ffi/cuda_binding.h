@@ -11,6 +11,13 @@
 
 namespace bn::ffi {
 
+inline cuda::DataType CheckedType(DataType type) {
+  if (type == DataType::F16) return cuda::DataType::kFloat16;
+  if (type == DataType::BF16) return cuda::DataType::kBFloat16;
+  if (type == DataType::F32) return cuda::DataType::kFloat32;
+  Reject("x must be float16, bfloat16 or float32, got ", type);
+}
+
 inline float CheckedEpsilon(float epsilon) {
   if (!(epsilon >= 0)) Reject("epsilon must not be negative, got ", epsilon);
   return epsilon;

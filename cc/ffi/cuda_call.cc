@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ffi/cuda_binding.h"
+
 namespace bn::ffi {
 namespace {
 
@@ -29,13 +31,6 @@ cuda::Shape ShapeOfProduct(AnyBuffer x, xla::ffi::RemainingArgs operands) {
   return {1, x.dimensions()[0], channels, 1};
 }
 
-cuda::DataType TypeOf(AnyBuffer x) {
-  if (x.element_type() == DataType::F16) return cuda::DataType::kFloat16;
-  if (x.element_type() == DataType::BF16) return cuda::DataType::kBFloat16;
-  if (x.element_type() == DataType::F32) return cuda::DataType::kFloat32;
-  Reject("x must be float16, bfloat16 or float32, got ", x.element_type());
-}
-
 void CheckWholeBytes(std::string_view what, const cuda::Shape& shape) {
   const int64_t last = shape.inner == 1 ? shape.channels : shape.inner;
   if (last % 8 != 0) Reject(what, " needs x's last dimension to be a multiple of 8, got ", last);
@@ -51,7 +46,7 @@ CudaCall::CudaCall(xla::ffi::RemainingArgs operands, xla::ffi::RemainingRets res
       kind_(kind),
       x_(Next(kOperand, "x")),
       shape_(kind == kLinear ? ShapeOfProduct(x_, operands) : ShapeOf(x_)),
-      type_(TypeOf(x_)) {}
+      type_(CheckedType(x_.element_type())) {}
 
 void* CudaCall::Activations(Side side, std::string_view name, bool* wide) {
   const AnyBuffer buffer = Next(side, name);

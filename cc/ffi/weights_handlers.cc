@@ -88,9 +88,7 @@ xla::ffi::Error Execute(void* stream, xla::ffi::RemainingArgs operands,
     vectors.Finish();
     footprints.CheckDisjoint("");
     footprints.CheckAligned(cuda::kPacketBytes);
-    const bool is_float16 = type == DataType::F16;
-    weights::Prepare(parts, is_float16 ? cuda::DataType::kFloat16 : cuda::DataType::kBFloat16,
-                     stream);
+    weights::Prepare(parts, CheckedType(type), stream);
   });
 }
 
