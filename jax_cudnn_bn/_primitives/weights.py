@@ -121,8 +121,11 @@ def _under_custom_partitioning(parts: Parts, dtype: Any) -> Callable[..., Any]:
 
 def _for_operands(parts: Parts, of_results: Sequence[list[Any]]) -> list[list[Any]]:
     """From an entry for each axis of each result."""
-    pairs = zip(parts, of_results, strict=True)
-    return [each for p, axes in pairs for each in (axes, [axes[p.order[0]]])[: 1 + p.has_gain]]
+    of_operands = []
+    for part, entries in zip(parts, of_results, strict=True):
+        of_gain = [entries[part.order[0]]]
+        of_operands += [entries, of_gain] if part.has_gain else [entries]
+    return of_operands
 
 
 def _even_spec(mesh: Any, array: Any) -> list[Any]:

@@ -46,7 +46,7 @@ class Folded:
 
     def scaling_weights(self, arrays: Arrays, call: Call) -> Arrays:
         gain, is_ready = gain_of(self.problem, arrays), "folded" in arrays
-        z = self._layer(arrays["x"], *[arrays["folded"]] if is_ready else (arrays["weights"], gain))
+        z = self._layer(arrays["x"], arrays["folded"] if is_ready else self._scaled(arrays, gain))
         z = max_pool.extremes(self.windows, z, None) if self.windows else z
         # XLA hands a sum to cuDNN's own epilogue, but not a difference.
         if self.wants_epilogue:
@@ -68,10 +68,11 @@ class Folded:
         y = (y - self._spread(centre, y)) * self._spread(gain, y) + self._spread(bias, y)
         return _finished(y.astype(z.dtype), arrays, call)
 
-    def _layer(self, x: jax.Array, weights: jax.Array, gain: jax.Array | None = None) -> jax.Array:
-        if gain is not None:
-            others = [axis for axis in range(weights.ndim) if axis != self.weight_axis]
-            weights = weights * lax.expand_dims(gain, others)
+    def _scaled(self, arrays: Arrays, gain: jax.Array) -> jax.Array:
+        others = [axis for axis in range(arrays["weights"].ndim) if axis != self.weight_axis]
+        return arrays["weights"] * lax.expand_dims(gain, others)
+
+    def _layer(self, x: jax.Array, weights: jax.Array) -> jax.Array:
         return self.path.follow(self.product(x, weights))
 
     def _spread(self, vector: jax.Array, z: jax.Array) -> jax.Array:
