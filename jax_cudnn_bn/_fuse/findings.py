@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
+from jax.sharding import AbstractMesh
 
 from jax_cudnn_bn._fuse import deciding, nvidia
+from jax_cudnn_bn._fuse.convolutions import weights
 from jax_cudnn_bn._fuse.graph import type_of
 from jax_cudnn_bn._fuse.patterns import next_layer
 from jax_cudnn_bn._fuse.report import FusedCall
@@ -32,6 +34,7 @@ _FRAMEWORKS = ("flax", "equinox", "haiku", "keras")
 _MOST_FRAMES = 32
 _UNDER_GRAD = re.compile(r"\bjvp\(([^()]*)\)")
 _AS_WRITTEN = "it runs as written"
+_NO_MESH = AbstractMesh((), ())
 
 
 class _Primitive(NamedTuple):
@@ -53,9 +56,9 @@ class _Primitive(NamedTuple):
 
     def steps(self, target: Target, default_sharding: Any) -> Iterator[Step | Apart]:
         mesh = self.sharding.mesh
-        # Another machine's GPU is taken to have every backend, whatever is installed here.
-        is_elsewhere = target.platform == "cuda" and not cards.local()
-        site = Site(None if is_elsewhere else target, replicas=self.problem.norm.replicas.on(mesh))
+        site = Site(
+            None if _is_elsewhere(target) else target, replicas=self.problem.norm.replicas.on(mesh)
+        )
         sharding = default_sharding if mesh.empty else self.sharding
         return preview.with_gradient(self.stage, self.problem, site, sharding)
 
@@ -67,11 +70,13 @@ class Finding:
     Attributes:
       primitives: those that now stand for the norm.
       source_names: how many of the entry's `before` belong to the call's source.
+      mesh: that of x's type.
     """
 
     entry: FusedCall
     primitives: tuple[_Primitive, ...]
     source_names: int = 0
+    mesh: AbstractMesh = _NO_MESH
 
     @classmethod
     def of(cls, unit: Unit) -> "Finding":
@@ -87,7 +92,7 @@ class Finding:
         if unit.measurement:
             primitives.append(own._replace(stage="moments", problem=unit.measurement.problem))
         primitives += [] if is_plain or unit.is_carried else [own]
-        return cls(entry, tuple(primitives), unit.source_names)
+        return cls(entry, tuple(primitives), unit.source_names, own.sharding.mesh)
 
     @classmethod
     def left(cls, eqn: JaxprEqn, kind: Kind, shape: tuple[int, ...], reason: str) -> "Finding":
@@ -142,10 +147,25 @@ class Finding:
         if forms and target.platform != "cuda":
             notes.insert(0, "the convolution before it is rewritten only on NVIDIA GPUs")
             before = tuple(name for name in before if name not in forms)
-        notes = [*self.entry.notes, *notes]
+        notes = [*self._own_notes(target, default_sharding), *notes]
         return dataclasses.replace(
             self.entry, before=before, passes=passes, notes=tuple(dict.fromkeys(notes))
         )
+
+    def _own_notes(self, target: Target, default_sharding: Any) -> Iterator[str]:
+        mesh = default_sharding.mesh if self.mesh.empty and default_sharding else self.mesh
+        for note in self.entry.notes:
+            if note == weights.NOTE:
+                yield weights.note_for(
+                    None if _is_elsewhere(target) else cards.absence(target), mesh
+                )
+            else:
+                yield note
+
+
+def _is_elsewhere(target: Target) -> bool:
+    """Another machine's GPU is taken to have every backend, whatever is installed here."""
+    return target.platform == "cuda" and not cards.local()
 
 
 def _share(steps: list[Step | Apart], primitive: _Primitive) -> list[Step | Apart]:

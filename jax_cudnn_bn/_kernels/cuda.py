@@ -14,6 +14,7 @@ from jax_cudnn_bn._ops.activations import Activation
 from jax_cudnn_bn._ops.call import Stage
 from jax_cudnn_bn._ops.operands import Arrays, without
 from jax_cudnn_bn._ops.problem import Problem
+from jax_cudnn_bn.config import Settings
 
 LANES = 8
 HALF = (jnp.float16, jnp.bfloat16)
@@ -30,14 +31,7 @@ class CudaFamily(Family):
 
     def exclusion(self, stage: Stage, problem: Problem) -> str | None:
         """Without its layers, the norm can go to the backend that was named."""
-        name, mode = problem.settings.implementation, problem.settings.mode
-        if not problem.layers or name == "cuda" or name == mode == "auto":
-            return None
-        return (
-            "a named mode puts the norm on cuDNN"
-            if name == "auto"
-            else f"implementation is {name!r}"
-        )
+        return other_choice(problem.settings) if problem.layers else None
 
     def absence(self, target: Target) -> str | None:
         return cards.absence(target)
@@ -52,6 +46,14 @@ class CudaFamily(Family):
             and problem.mask_shape is None
             and (dims.channels if dims.inner == 1 else dims.inner) % LANES == 0
         )
+
+
+def other_choice(settings: Settings) -> str | None:
+    """How the settings ask for another backend, if they do."""
+    name = settings.implementation
+    if name == "auto":
+        return None if settings.mode == "auto" else "a named mode puts the norm on cuDNN"
+    return None if name == "cuda" else f"implementation is {name!r}"
 
 
 def has_whole_rows(problem: Problem) -> bool:

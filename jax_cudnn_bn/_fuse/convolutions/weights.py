@@ -19,6 +19,7 @@ from jax_cudnn_bn._fuse.convolutions import folded, products
 from jax_cudnn_bn._fuse.graph import Atom, Graph, Node, type_of, variables
 from jax_cudnn_bn._fuse.matching import Context
 from jax_cudnn_bn._fuse.unit import Operand, Unit
+from jax_cudnn_bn._kernels import cuda
 from jax_cudnn_bn._kernels import weights as kernel
 from jax_cudnn_bn._ops.operands import only
 from jax_cudnn_bn._ops.problem import Problem
@@ -26,7 +27,7 @@ from jax_cudnn_bn._ops.weights import SHIFT, Part
 from jax_cudnn_bn._primitives.weights import prepared
 
 NAME = "weights"
-NOTE = "on NVIDIA GPUs, inference prepares the weights before it in a kernel that layers share"
+NOTE = "inference prepares the weights before it in a kernel that layers share"
 
 # The kernel and its vectors may take two launches.
 _LEAST_LAYERS = 4
@@ -52,17 +53,23 @@ class _Layer(NamedTuple):
 
 
 def prepare_together(context: Context, units: dict[Node, Unit]) -> None:
-    settings = context.scope.settings
-    is_ours = (
-        settings.implementation == "cuda" or settings.implementation == settings.mode == "auto"
-    )
+    if cuda.other_choice(context.scope.settings):
+        return
     alike = collections.defaultdict(list)
-    for layer in _layers(context, units) if is_ours else ():
+    for layer in _layers(context, units):
         alike[layer.rounded.dtype].append(layer)
     for layers in alike.values():
         for group in _groups(context, layers):
             if len(group) >= _LEAST_LAYERS or context.scope.ignores_sizes:
                 _prepare(group)
+
+
+def note_for(absence: str | None, mesh: Any) -> str:
+    """What the report says in place of `NOTE`. Types do not tell what Auto axes split."""
+    if absence:
+        return f"XLA prepares the weights before it, and not our kernel: {absence}"
+    may_be_split = any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+    return NOTE + ", unless one of their weights is sharded" * may_be_split
 
 
 def _layers(context: Context, units: dict[Node, Unit]) -> list[_Layer]:

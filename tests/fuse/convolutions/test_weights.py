@@ -134,6 +134,12 @@ def test_constants_exports_and_other_backends_get_no_kernel():
         assert not launches(fused, X, parameters)
 
 
+def test_the_report_names_no_kernel_on_a_platform_that_lacks_it():
+    first, *_ = bn.report(jax.jit(both(network)[0]), X, layers(), platform="tpu").calls
+    (note,) = (note for note in first.notes if "prepares the weights" in note)
+    assert note.startswith("XLA prepares") and note.endswith("not on tpu")
+
+
 @pytest.mark.parametrize(
     ("batch", "count", "expected"), [(4096, 3, 0), (4096, 4, 1), (4096, 36, 3), (1, 8, 0)]
 )
@@ -259,4 +265,8 @@ def test_the_kernel_runs_under_data_parallelism(kind, transform, are_placed):
 def test_sharded_weights_stay_in_place(spec):
     with jax.set_mesh(on_mesh(AxisType.Auto)):
         parameters = [(jax.device_put(weights, spec), *others) for weights, *others in layers(2)]
-        assert not check(as_it_is, jax.device_put(X, P("a")), parameters).launches
+        args = jax.device_put(X, P("a")), parameters
+        assert not check(as_it_is, *args).launches
+        calls = bn.report(jax.jit(both(network)[0]), *args).calls
+    caveat = f"{pattern.NOTE}, unless one of their weights is sharded"
+    assert [caveat in call.notes for call in calls] == [True, True]
