@@ -19,6 +19,8 @@ from jax_cudnn_bn._fuse.unit import Unit, unit_at
 from jax_cudnn_bn._fuse.views import Labels, Path
 from jax_cudnn_bn._ops import expressions
 
+LAYERS = ("conv_general_dilated", "dot_general")
+
 
 class Context:
     """What patterns see: a graph with one node for each norm, and what other units have taken."""
@@ -115,7 +117,7 @@ def layer_before(
 ) -> tuple[Path, Node] | None:
     """Like `private_source`, the convolution or product there, past casts and a bias."""
     found = private_source(graph, head)
-    if found is None or found[1].name in ("conv_general_dilated", "dot_general"):
+    if found is None or found[1].name in LAYERS:
         return found
     path, node = found
     is_add = node.eqn.primitive is primitives.add_p and may_pass_add

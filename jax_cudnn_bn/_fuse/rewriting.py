@@ -28,7 +28,7 @@ from jax_cudnn_bn._fuse.convolutions import (
 from jax_cudnn_bn._fuse.draft import Draft, as_jaxpr
 from jax_cudnn_bn._fuse.findings import Finding
 from jax_cudnn_bn._fuse.graph import Graph, Node, opened, type_of
-from jax_cudnn_bn._fuse.matching import Context
+from jax_cudnn_bn._fuse.matching import LAYERS, Context
 from jax_cudnn_bn._fuse.patterns import (
     activation,
     add,
@@ -130,7 +130,10 @@ class _Found(NamedTuple):
 def rewrite(jaxpr: Any, constants: Sequence[Any], scope: Scope) -> Rewritten:
     if not _holds_norm(jaxpr, scope):
         return Rewritten(None, ())
-    scope = dataclasses.replace(scope, convolved=scope.convolved or _convolved(jaxpr, scope))
+    convolved, footprint = _convolved(jaxpr, scope), _footprint(jaxpr, scope)
+    scope = dataclasses.replace(
+        scope, convolved=scope.convolved or convolved, footprint=scope.footprint or footprint
+    )
     # A lone `jit` hides nothing, and should stay compiled.
     opens = len(jaxpr.eqns) > 1
     found = _find(as_graph(jaxpr, constants, scope, opens), scope)
@@ -331,6 +334,14 @@ def _convolved(body: Any, scope: Scope) -> frozenset[Any]:
             sizes.update(type_of(value).size for value in (eqn.invars[0], *eqn.outvars))
         sizes.update(*(_convolved(inner, scope) for inner in _compat.bodies(eqn)))
     return frozenset(sizes)
+
+
+@_once_for_each_body
+def _footprint(body: Any, scope: Scope) -> int:
+    layers = (eqn for eqn in body.eqns if eqn.primitive.name in LAYERS)
+    sizes = (type_of(value).size for eqn in layers for value in (*eqn.invars, *eqn.outvars))
+    nested = (_footprint(inner, scope) for eqn in body.eqns for inner in _compat.bodies(eqn))
+    return sum(size for size in sizes if isinstance(size, int)) + sum(nested)
 
 
 @_once_for_each_body

@@ -21,6 +21,7 @@ class Scope:
     examples: how many the vmaps around `fuse` will add to each tensor, on one device.
     xla_fuses_convolutions: whether XLA merges their padding and what follows them by itself.
     convolved: the sizes of all that convolutions read and write in the fused function.
+    footprint: the elements that all its convolutions and products read and write.
     rounded: the positions of the inputs that `convolutions.rounding` has found to be so.
     """
 
@@ -29,6 +30,7 @@ class Scope:
     examples: Any
     xla_fuses_convolutions: bool
     convolved: frozenset[Any] = frozenset()
+    footprint: int = 0
     rounded: frozenset[int] = frozenset()
 
     @classmethod

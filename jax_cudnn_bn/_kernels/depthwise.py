@@ -30,6 +30,10 @@ _MOST_ROW_ELEMENTS = 1 << 28
 # Each block leaves sums for a slice of the channels. Less room would only mean fewer blocks.
 _BLOCKS, _SLICE = 640, 64
 _ELEMENTS_PER_BLOCK = 2048
+# Keeps scratch under 1% of the memory of a function that is little more than this layer.
+_FOOTPRINT_PER_SCRATCH = 40
+# Speed comes first: a block takes about 2 µs for each image, however small.
+_MOST_IMAGES_PER_BLOCK = 8
 
 
 class DepthwiseKernels(cuda.CudaFamily):
@@ -51,10 +55,15 @@ class DepthwiseKernels(cuda.CudaFamily):
         return _unfit_geometry(problem) or NormKernels().refusal(stage, problem, site)
 
     def workspace_bytes(self, stage: Stage, problem: Problem) -> int:
-        taps, channels = math.prod(w.size for w in _planar(problem)[0]), problem.shape[-1]
+        windows, (images, *_, channels) = _planar(problem)
+        taps = math.prod(w.size for w in windows)
         floats = {"normalise": 4 * problem.measures, "gradient_sums": taps + 3}.get(stage, 0)
-        blocks = min(_BLOCKS, math.prod(problem.shape) // _ELEMENTS_PER_BLOCK)
-        return 4 * floats * max(channels, blocks * min(channels, _SLICE))
+        size, part = math.prod(problem.shape), 4 * floats * channels
+        wanted = 4 * floats * min(_BLOCKS, size // _ELEMENTS_PER_BLOCK) * min(channels, _SLICE)
+        if footprint := problem.surroundings.footprint:
+            room = footprint * size * problem.dtype.itemsize // _FOOTPRINT_PER_SCRATCH
+            wanted = min(wanted, max(room, part * -(-images // _MOST_IMAGES_PER_BLOCK)))
+        return max(part, wanted)
 
     def run(self, stage: Stage, problem: Problem, arrays: Arrays) -> Arrays:
         if stage == "input_gradient":

@@ -113,11 +113,13 @@ class Surroundings:
       convolutions: whether there are any, since XLA runs them channels last. They are "seen", or
         only "likely" if x is an image.
       spare: the tensor, if any, that nothing needs after backward, which may write dx over it.
+      footprint: what the function's layers read and write, in multiples of x, if that is known.
     """
 
     reader: Literal["memory", "unknown", "sum", "pad", "split", "concatenation", "layer"] = "memory"
     convolutions: Convolutions = "none"
     spare: Literal["x", "dy"] | None = None
+    footprint: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

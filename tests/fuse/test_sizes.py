@@ -1,6 +1,7 @@
 """`fuse` decides on the problem that one device really gets."""
 
 import functools
+import math
 import re
 
 import equinox as eqx
@@ -84,7 +85,7 @@ def linen_calls(shape, *layers):
         ((64, 9, 9, 16), -1, nn.relu, "too small"),
         ((64, 32, 32, 16), -1, nn.relu, None),
         ((64, 16), -1, nn.Sequential([nn.relu, nn.Dense(4)]), "as are all the norms"),
-        ((512, 256), -1, nn.Sequential([nn.relu, nn.Dense(4)]), None),
+        ((1024, 256), -1, nn.Sequential([nn.relu, nn.Dense(4)]), None),
         ((64, 32, 32, 16), -1, nn.tanh, "too small"),
         ((12, 48, 4001), 1, nn.relu, "too small"),
         ((24, 48, 4001), 1, nn.relu, None),
@@ -103,17 +104,25 @@ def test_a_norm_alone_runs_as_written_where_a_kernel_would_lose(shape, axis, aft
     [((12, 20, 20, 3), False), ((24, 20, 20, 3), True), ((256, 9, 9, 3), False)],
 )
 def test_a_small_stem_stays_with_cudnn(shape, is_taken):
-    (call,) = linen_calls(shape, nn.Conv(128, (3, 3), 2), nn.BatchNorm(False), nn.relu)
+    layers = nn.Conv(128, (3, 3), 2), nn.BatchNorm(False), nn.relu
+    call, _ = linen_calls(shape, *layers, nn.Dense(256), nn.BatchNorm(False), nn.relu)
     assert ("stem" in call.before) == is_taken and call.passes
 
 
 @pytest.mark.default_sizes
 @pytest.mark.parametrize(
-    ("width", "is_taken"), [(256, False), (2048, True), (2049, False), (65_537, True)]
+    ("rows", "width", "is_taken"),
+    [
+        (256, 512, False),
+        (256, 1024, True),
+        (256, 1025, False),
+        (128, 4096, False),
+        (64, 65_537, True),
+    ],
 )
-def test_a_tiny_norm_is_taken_only_beside_a_large_one(width, is_taken):
+def test_a_tiny_norm_is_taken_only_beside_a_large_one(rows, width, is_taken):
     layers = (part for n in (16, width) for part in (nn.Dense(n), nn.BatchNorm(False), nn.relu))
-    assert [bool(call.passes) for call in linen_calls((64, 8), *layers)] == [is_taken] * 2
+    assert [bool(call.passes) for call in linen_calls((rows, 8), *layers)] == [is_taken] * 2
 
 
 @pytest.mark.default_sizes
@@ -121,3 +130,28 @@ def test_a_tiny_norm_is_taken_only_beside_a_large_one(width, is_taken):
 def test_a_group_norm_alone_must_be_larger(batch, is_taken):
     (call,) = linen_calls((batch, 38, 38, 48), nn.GroupNorm(8), nn.silu)
     assert bool(call.passes) == is_taken
+
+
+def depthwise_scratch(shape, others):
+    """Backward's, in a function with so many dense layers of the same size after the norm."""
+    channels = shape[-1]
+    layers = [nn.Conv(channels, (3, 3), feature_group_count=channels), nn.BatchNorm(False)]
+    model = nn.Sequential(layers + [nn.Dense(channels) for _ in range(others)])
+    x = jax.ShapeDtypeStruct(shape, "float32")
+    variables = jax.eval_shape(model.init, jax.random.key(0), x)
+    apply = bn.fuse(functools.partial(model.apply, mutable="batch_stats"))
+    step = jax.grad(lambda *args: jax.numpy.sin(apply(*args)[0]).sum())
+    text = harness.lowered_for_cuda(step, variables, x)
+    (scratch,) = re.findall(r"depthwise_backward.*tensor<(\d+)xui8>\)$", text, re.MULTILINE)
+    return int(scratch)
+
+
+@pytest.mark.parametrize("shape", [(8, 37, 37, 48), (24, 26, 26, 128)])
+def test_scratch_is_small_beside_the_function_and_ample_in_a_model(shape):
+    alone, within, larger = (depthwise_scratch(shape, others) for others in (0, 20, 40))
+    assert alone < 0.01 * 6 * 4 * math.prod(shape) < within == larger
+
+
+def test_many_tiny_images_keep_scratch_for_enough_blocks():
+    sums = 4 * (9 + 3) * 512
+    assert depthwise_scratch((64, 3, 3, 512), 0) == 8 * sums

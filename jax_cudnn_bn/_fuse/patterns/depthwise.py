@@ -11,7 +11,7 @@ from jax_cudnn_bn._fuse.convolutions import depthwise
 from jax_cudnn_bn._fuse.convolutions.windows import Convolution
 from jax_cudnn_bn._fuse.graph import Node
 from jax_cudnn_bn._fuse.matching import Context
-from jax_cudnn_bn._fuse.patterns import activation, squeeze
+from jax_cudnn_bn._fuse.patterns import activation, sizes, squeeze
 from jax_cudnn_bn._fuse.unit import Unit
 from jax_cudnn_bn._fuse.views import Path
 from jax_cudnn_bn._ops.identity import Identity
@@ -119,6 +119,8 @@ class Layers:
         carrier.operands |= convolution.operands
         path = convolution.path
         carrying.take_layer(carrier, depthwise.record(convolution), path, path.nodes, "depthwise")
+        footprint = sizes.footprint(self._context, carrier)
+        carrier.problem = carrier.problem.with_surroundings(footprint=footprint)
         if after and link and after.norm.frozen:
             carrying.finish(carrier, after, link[1], "depthwise")
         elif after and link:

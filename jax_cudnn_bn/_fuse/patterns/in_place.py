@@ -9,7 +9,7 @@ from jax_cudnn_bn._fuse.unit import Unit
 
 NAME = "in place"
 # Each computes its operand's cotangent anew, where an add would hand on its own.
-_READERS = ("conv_general_dilated", "dot_general", "reduce_max")
+_READERS = (*matching.LAYERS, "reduce_max")
 
 
 def describe(context: Context, unit: Unit) -> None:

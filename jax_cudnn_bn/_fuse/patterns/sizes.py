@@ -4,6 +4,7 @@ A kernel takes several microseconds whatever it moves, while XLA's passes over a
 in the cache take about one each. With channels first, XLA's sums run at the memory's speed too.
 """
 
+import math
 from collections.abc import Collection
 
 from jax_cudnn_bn._fuse import deciding
@@ -14,8 +15,9 @@ from jax_cudnn_bn._kernels import cuda, layout, route
 from jax_cudnn_bn._kernels.family import Site
 
 # For the largest norm in a function.
-_LEAST_ELEMENTS = 1 << 17
-_LEAST_ODD_ELEMENTS = 1 << 22  # With channels that fill no whole packets.
+_LEAST_ELEMENTS = 1 << 18
+_LEAST_ODD_ELEMENTS = 1 << 22  # With channels that fill no whole packets, or with few rows.
+_FEW_ROWS = 128
 # For a norm with no layer beside it.
 _LEAST_BYTES = 4 << 20
 _LEAST_BYTES_AT_LOW_GAIN = 16 << 20  # With channels first, or with no activation to merge.
@@ -84,11 +86,18 @@ def is_small_stem(context: Context, node: Node) -> bool:
     )
 
 
+def footprint(context: Context, unit: Unit) -> int | None:
+    """For its `Surroundings`. Unlike a size, this ratio stays as it is under `vmap` or sharding."""
+    size = math.prod(unit.problem.shape)
+    return None if context.scope.ignores_sizes or not size else context.scope.footprint // size
+
+
 def _is_tiny(context: Context, unit: Unit) -> bool:
     size = context.scope.size_of(unit.tail.start)
     if not isinstance(size, int):
         return False
-    is_odd = unit.problem.stats_shape[-1] % cuda.LANES
+    channels = unit.problem.stats_shape[-1]
+    is_odd = channels % cuda.LANES or size <= _FEW_ROWS * channels
     return size < (_LEAST_ODD_ELEMENTS if is_odd else _LEAST_ELEMENTS)
 
 
