@@ -122,6 +122,7 @@ def small_norms_and_stems_pay(request, monkeypatch):
         monkeypatch.setattr(sizes, "objection", lambda *_: None)
         monkeypatch.setattr(sizes, "objection_to_all", lambda *_: None)
         monkeypatch.setattr(sizes, "is_small_stem", lambda *_: False)
+        monkeypatch.setattr(sizes, "footprint", lambda *_: None)
 
 
 @pytest.fixture

@@ -146,12 +146,14 @@ def depthwise_scratch(shape, others):
     return int(scratch)
 
 
+@pytest.mark.default_sizes
 @pytest.mark.parametrize("shape", [(8, 37, 37, 48), (24, 26, 26, 128)])
 def test_scratch_is_small_beside_the_function_and_ample_in_a_model(shape):
     alone, within, larger = (depthwise_scratch(shape, others) for others in (0, 20, 40))
     assert alone < 0.01 * 6 * 4 * math.prod(shape) < within == larger
 
 
+@pytest.mark.default_sizes
 def test_many_tiny_images_keep_scratch_for_enough_blocks():
     sums = 4 * (9 + 3) * 512
     assert depthwise_scratch((64, 3, 3, 512), 0) == 8 * sums

@@ -209,6 +209,12 @@ def test_every_way_to_cut_a_layer_into_tiles(host_kernels, kind):
     assert used >= {"slices", "bands", "columns", "turns", "many_parts", "stages=1", "stages=2"}
 
 
+@pytest.mark.default_sizes
+@pytest.mark.parametrize("shape", [(8, 24, 24, 64), (64, 3, 3, 512)])
+def test_a_lone_layer_with_little_scratch(shape):
+    check(Block(dtype=BF16), shape)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("shape", "options"),
