@@ -68,6 +68,14 @@ def pytest_runtest_setup(item):
     pytest.skip(lack)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def bounded_caches():
+    """Every program for the CPU takes memory maps, of which a process may have only so many."""
+    yield
+    if not harness.has_gpu():
+        jax.clear_caches()
+
+
 def _stand_in(name):
     if name == "xla" or harness.has_gpu():
         return contextlib.nullcontext()

@@ -92,16 +92,20 @@ def lowered_for_cuda(function, *args):
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+# A part of JAX's cache keys, so that a program lowered for a stand-in is reused only with it.
+_STAND_INS = jax.make_user_context(frozenset())
+
+
 @contextlib.contextmanager
 def with_absence(module, absence):
     """Replaces the function by which a backend says where it cannot run."""
-    # A program lowered on one side of this block must not be reused on the other.
-    jax.clear_caches()
+    earlier = _STAND_INS.get_global()
+    _STAND_INS.set_global(earlier | {absence.__code__})
     try:
         with mock.patch.object(module, "absence", absence):
             yield
     finally:
-        jax.clear_caches()
+        _STAND_INS.set_global(earlier)
 
 
 def take_cuda_branches(monkeypatch):
