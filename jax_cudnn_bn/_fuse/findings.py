@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
-from jax.sharding import AbstractMesh
 
 from jax_cudnn_bn._fuse import deciding, nvidia
 from jax_cudnn_bn._fuse.convolutions import weights
@@ -34,7 +33,6 @@ _FRAMEWORKS = ("flax", "equinox", "haiku", "keras")
 _MOST_FRAMES = 32
 _UNDER_GRAD = re.compile(r"\bjvp\(([^()]*)\)")
 _AS_WRITTEN = "it runs as written"
-_NO_MESH = AbstractMesh((), ())
 
 
 class _Primitive(NamedTuple):
@@ -56,9 +54,8 @@ class _Primitive(NamedTuple):
 
     def steps(self, target: Target, default_sharding: Any) -> Iterator[Step | Apart]:
         mesh = self.sharding.mesh
-        site = Site(
-            None if _is_elsewhere(target) else target, replicas=self.problem.norm.replicas.on(mesh)
-        )
+        replicas = self.problem.norm.replicas.on(mesh)
+        site = Site(None if _is_elsewhere(target) else target, replicas=replicas)
         sharding = default_sharding if mesh.empty else self.sharding
         return preview.with_gradient(self.stage, self.problem, site, sharding)
 
@@ -70,13 +67,11 @@ class Finding:
     Attributes:
       primitives: those that now stand for the norm.
       source_names: how many of the entry's `before` belong to the call's source.
-      mesh: that of x's type.
     """
 
     entry: FusedCall
     primitives: tuple[_Primitive, ...]
     source_names: int = 0
-    mesh: AbstractMesh = _NO_MESH
 
     @classmethod
     def of(cls, unit: Unit) -> "Finding":
@@ -92,7 +87,7 @@ class Finding:
         if unit.measurement:
             primitives.append(own._replace(stage="moments", problem=unit.measurement.problem))
         primitives += [] if is_plain or unit.is_carried else [own]
-        return cls(entry, tuple(primitives), unit.source_names, own.sharding.mesh)
+        return cls(entry, tuple(primitives), unit.source_names)
 
     @classmethod
     def left(cls, eqn: JaxprEqn, kind: Kind, shape: tuple[int, ...], reason: str) -> "Finding":
@@ -147,20 +142,11 @@ class Finding:
         if forms and target.platform != "cuda":
             notes.insert(0, "the convolution before it is rewritten only on NVIDIA GPUs")
             before = tuple(name for name in before if name not in forms)
-        notes = [*self._own_notes(target, default_sharding), *notes]
-        return dataclasses.replace(
-            self.entry, before=before, passes=passes, notes=tuple(dict.fromkeys(notes))
-        )
-
-    def _own_notes(self, target: Target, default_sharding: Any) -> Iterator[str]:
-        mesh = default_sharding.mesh if self.mesh.empty and default_sharding else self.mesh
-        for note in self.entry.notes:
-            if note == weights.NOTE:
-                yield weights.note_for(
-                    None if _is_elsewhere(target) else cards.absence(target), mesh
-                )
-            else:
-                yield note
+        notes = list(dict.fromkeys([*self.entry.notes, *notes]))
+        if weights.NOTE in notes:
+            absence = None if _is_elsewhere(target) else cards.absence(target)
+            notes[notes.index(weights.NOTE)] = weights.note_for(absence, default_sharding)
+        return dataclasses.replace(self.entry, before=before, passes=passes, notes=tuple(notes))
 
 
 def _is_elsewhere(target: Target) -> bool:

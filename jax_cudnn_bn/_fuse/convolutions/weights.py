@@ -64,11 +64,11 @@ def prepare_together(context: Context, units: dict[Node, Unit]) -> None:
                 _prepare(group)
 
 
-def note_for(absence: str | None, mesh: Any) -> str:
+def note_for(absence: str | None, sharding: Any) -> str:
     """What the report says in place of `NOTE`. Types do not tell what Auto axes split."""
     if absence:
         return f"XLA prepares the weights before it, and not our kernel: {absence}"
-    may_be_split = any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+    may_be_split = sharding is not None and bool(sharding.mesh.auto_axes)
     return NOTE + ", unless one of their weights is sharded" * may_be_split
 
 

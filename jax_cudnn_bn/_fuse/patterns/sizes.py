@@ -16,7 +16,7 @@ from jax_cudnn_bn._kernels.family import Site
 
 # For the largest norm in a function.
 _LEAST_ELEMENTS = 1 << 18
-_LEAST_ODD_ELEMENTS = 1 << 22  # With channels that fill no whole packets, or with few rows.
+_LEAST_ELEMENTS_AT_LOW_GAIN = 1 << 22  # With few rows, or channels that fill no whole packets.
 _FEW_ROWS = 128
 # For a norm with no layer beside it.
 _LEAST_BYTES = 4 << 20
@@ -97,8 +97,8 @@ def _is_tiny(context: Context, unit: Unit) -> bool:
     if not isinstance(size, int):
         return False
     channels = unit.problem.stats_shape[-1]
-    is_odd = channels % cuda.LANES or size <= _FEW_ROWS * channels
-    return size < (_LEAST_ODD_ELEMENTS if is_odd else _LEAST_ELEMENTS)
+    gains_little = channels % cuda.LANES or size <= _FEW_ROWS * channels
+    return size < (_LEAST_ELEMENTS_AT_LOW_GAIN if gains_little else _LEAST_ELEMENTS)
 
 
 def _is_alone(context: Context, unit: Unit) -> bool:
