@@ -130,9 +130,10 @@ class _Found(NamedTuple):
 def rewrite(jaxpr: Any, constants: Sequence[Any], scope: Scope) -> Rewritten:
     if not _holds_norm(jaxpr, scope):
         return Rewritten(None, ())
-    convolved, footprint = _convolved(jaxpr, scope), _footprint(jaxpr, scope)
     scope = dataclasses.replace(
-        scope, convolved=scope.convolved or convolved, footprint=scope.footprint or footprint
+        scope,
+        convolved=scope.convolved or _convolved(jaxpr, scope),
+        footprint=scope.footprint or _footprint(jaxpr, scope),
     )
     # A lone `jit` hides nothing, and should stay compiled.
     opens = len(jaxpr.eqns) > 1
